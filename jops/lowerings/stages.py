@@ -1,11 +1,9 @@
 """Controls what XLA fuses."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import jax
-import jax.numpy as jnp
-import numpy as np
-from jax import lax
+from jax.experimental.xla_metadata import set_xla_metadata
 
 
 def staged(stage: Callable[[], jax.Array]) -> jax.Array:
@@ -14,27 +12,24 @@ def staged(stage: Callable[[], jax.Array]) -> jax.Array:
     Left alone, XLA's CPU compiler recomputes an operand at each tap that reads
     it, and pulls a sum of taps into a following reduction, which stores every
     tap. Some releases drop `optimization_barrier` before they fuse; none fuses
-    across a conditional.
+    across a call that it may not inline.
     """
     traced = jax.make_jaxpr(stage)()
     (result,) = traced.out_avals
+
     # At the boundary, XLA may move an axis of size 1 in memory, and copy the array.
-    inputs = [
-        x.reshape(_squeezed(x.shape)) if isinstance(x, jax.Array) else x for x in traced.consts
-    ]
-
-    def run() -> jax.Array:
+    @jax.jit
+    def run(*inputs: jax.Array) -> jax.Array:
+        given = iter(inputs)
         arrays = [
-            x if x is was else x.reshape(was.shape)
-            for x, was in zip(inputs, traced.consts, strict=True)
+            next(given).reshape(x.shape) if isinstance(x, jax.Array) else x
+            for x in traced.consts
         ]
-        return jax.core.eval_jaxpr(traced.jaxpr, arrays)[0].reshape(_squeezed(result.shape))
+        return _squeezed(jax.core.eval_jaxpr(traced.jaxpr, arrays)[0])
 
-    def never() -> jax.Array:
-        return jnp.zeros(_squeezed(result.shape), result.dtype)
-
-    return lax.cond(lax.optimization_barrier(np.True_), run, never).reshape(result.shape)
+    inputs = [_squeezed(x) for x in traced.consts if isinstance(x, jax.Array)]
+    return set_xla_metadata(run(*inputs), inlineable="false").reshape(result.shape)
 
 
-def _squeezed(shape: Sequence[int]) -> list[int]:
-    return [n for n in shape if n != 1]
+def _squeezed(x: jax.Array) -> jax.Array:
+    return x.reshape([n for n in x.shape if n != 1])
