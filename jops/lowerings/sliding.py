@@ -15,7 +15,8 @@ from jops.shapes.sizes import are_static
 from jops.shapes.window import PoolAxis, Window
 
 _LANES = 8
-_FEWEST_READS_PER_CELL = 4
+_READS_PER_COPY = 6
+_READS_PER_STAGE = 30_000
 
 
 def is_ragged(x: jax.Array, windows: Sequence[PoolAxis]) -> bool:
@@ -26,10 +27,14 @@ def is_ragged(x: jax.Array, windows: Sequence[PoolAxis]) -> bool:
         return False
     strides = math.prod(window.stride for window in even)
     padded = math.prod(map(Window.padded, even, x.shape[1:]))
+    # Each tap has to find its row, and ends it with half a vector and single cells.
+    halves, singles = divmod(channels % _LANES, _LANES // 2)
+    wasted = 1 + halves + singles - channels % _LANES / _LANES
+    rows = math.prod(x.shape[:-1]) if are_static(x.shape[0]) else math.inf
     return (
-        channels % _LANES > channels // _LANES
+        wasted * taps / strides > _READS_PER_COPY * channels / _LANES + _READS_PER_STAGE / rows
         and even[-1].stride == 1
-        and _FEWEST_READS_PER_CELL * strides <= taps <= MOST_UNROLLED
+        and strides < taps <= MOST_UNROLLED
         and padded <= 3 * math.prod(x.shape[1:-1])
     )
 

@@ -12,6 +12,7 @@ import numpy as np
 from jax import lax
 
 from jops.lowerings.cells import Index
+from jops.lowerings.loops import vectorized
 from jops.shapes.sizes import are_static, ceil_div
 
 MOST_UNROLLED = 64
@@ -29,7 +30,7 @@ def combined(terms: Iterable[jax.Array], combine: Combine = lax.add) -> jax.Arra
     every = list(terms)
     count = min(_CHAINS, ceil_div(len(every), _CHAINS))
     chains = (functools.reduce(combine, every[first::count]) for first in range(count))
-    return functools.reduce(combine, chains)
+    return vectorized(functools.reduce(combine, chains), len(every))
 
 
 def over_taps(term: Term, counts: Sequence[int], combine: Combine = lax.add) -> jax.Array:

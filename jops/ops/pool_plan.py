@@ -1,5 +1,6 @@
 """Turns a checked pool into a function of its input."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -13,6 +14,7 @@ from jax.core import min_dim
 
 from jops.lowerings import cells
 from jops.lowerings.pool import reduce_window, xla
+from jops.lowerings.pool.problem import divided
 from jops.lowerings.pool.select import parse_implementation
 from jops.ops.arrange import from_canonical, same_axes, to_canonical, transpose_for
 from jops.ops.dispatch import Plan
@@ -50,9 +52,9 @@ def _parse(op: str, x: ShapeDtypeStruct, options: dict[str, Any]) -> PoolCall:
 
 def _total(x: jax.Array, g: PoolGeometry, forced: str | None) -> jax.Array:
     if forced == "xla":
-        return xla.total(x, g, traced_target(x))
+        return divided(xla.total(x, g, traced_target(x)), g)
     if forced is None and g.is_global:
-        return x.sum(tuple(range(1, x.ndim - 1)), x.dtype, keepdims=True)
+        return divided(x.sum(tuple(range(1, x.ndim - 1)), x.dtype, keepdims=True), g)
     return total_p.bind(x, geometry=g, implementation=forced)
 
 
@@ -144,13 +146,20 @@ def plan_average(
     wide = dtypes.sum_dtype(result)
 
     def pool(x: jax.Array) -> jax.Array:
+        x = x.astype(wide)
         counts = [
-            cells.along(jnp.asarray(count, jnp.finfo(wide).dtype), axis + 1, x.ndim)
-            for axis, (window, n) in enumerate(zip(g.windows, g.sizes, strict=True))
-            for count in [_cells_per_window(window, n, with_padding)]
+            _cells_per_window(window, n, with_padding)
+            for window, n in zip(g.windows, g.sizes, strict=True)
         ]
-        sums = _total(x.astype(wide), g, forced)
-        return (sums / (fixed or functools.reduce(jnp.multiply, counts))).astype(result)
+        if fixed or all(isinstance(count, int) for count in counts):
+            # One divisor for all windows saves a pass over the sums.
+            mean = dataclasses.replace(g, divisor=float(fixed or math.prod(counts)))
+            return _total(x, mean, forced).astype(result)
+        axes = [
+            cells.along(jnp.asarray(count, jnp.finfo(wide).dtype), axis, x.ndim)
+            for axis, count in enumerate(counts, 1)
+        ]
+        return (_total(x, g, forced) / functools.reduce(jnp.multiply, axes)).astype(result)
 
     return pool_plan(call, forced, pool)
 

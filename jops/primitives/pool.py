@@ -43,8 +43,14 @@ def _define(name: str, *, pools: bool = True, dtype: Any = None) -> Primitive:
             return problem.pick(*operands)
         if name == "place" and is_inexact(out_dtype):
             operands = (operands[0].astype(sum_dtype(out_dtype)), operands[1])
-        algorithm = getattr(select.pick(geometry, target, implementation), name)
-        return algorithm(*operands, geometry).astype(out_dtype)
+        lowering = select.pick(
+            geometry,
+            operands[0].shape,
+            target,
+            implementation,
+            reduces=name not in ("winners", "place"),
+        )
+        return getattr(lowering, name)(*operands, geometry).astype(out_dtype)
 
     primitive = define(f"pool_{name}", result, lower)
     batching.primitive_batchers[primitive] = functools.partial(_batch, primitive)

@@ -65,13 +65,14 @@ def _convolution(eqn: JaxprEqn) -> Work:
 
 def _pool(eqn: JaxprEqn) -> Work:
     g, transposed = eqn.params["geometry"], eqn.primitive in (pool.spread_p, pool.place_p)
-    batch, *_, channels = shape_of(eqn.invars[0])
+    batch, *_, channels = shape = shape_of(eqn.invars[0])
     taps = () if eqn.primitive in (pool.pick_p, pool.place_p) else g.taps
-    target = Target(jax.default_backend())
+    target, forced = Target(jax.default_backend()), eqn.params["implementation"]
+    reduces = eqn.primitive in (pool.total_p, pool.spread_p, pool.maximum_p)
     return Work(
         eqn=eqn,
         flops=math.prod((batch, channels, *g.out_sizes, *taps)),
-        lowering=pool_select.pick(g, target, eqn.params["implementation"]).name,
+        lowering=pool_select.pick(g, shape, target, forced, reduces=reduces).name,
         windows=g.windows,
         sizes=g.out_sizes if transposed else g.sizes,
         out_sizes=g.sizes if transposed else g.out_sizes,

@@ -119,12 +119,13 @@ class ConvGeometry:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PoolGeometry:
-    """A pooling window over each `(batch, channel)` plane."""
+    """A pooling window over each `(batch, channel)` plane, and what divides its sum."""
 
     op: str
     layout: Layout = dataclasses.field(repr=False)
     sizes: Shape
     windows: tuple[PoolAxis, ...]
+    divisor: float = 1
 
     @property
     def out_sizes(self) -> Shape:

@@ -13,6 +13,8 @@ from jops.shapes.sizes import are_static, ceil_div
 
 LIBRARY_IDLES = jax.__version_info__ < (0, 11)
 """XLA's CPU library shares only a large matrix among threads, and not a batch of them."""
+NARROW = 16
+"""That library takes no convolution with so few channels, both in and out."""
 NEVER = math.inf
 STAGE = 6.5e6
 """Starting one stage, and waking the threads for it."""

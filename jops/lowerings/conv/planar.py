@@ -19,7 +19,6 @@ from jops.shapes.geometry import ConvGeometry, Map
 from jops.shapes.window import Window
 
 _BLOCK_ELEMENTS = 2**21
-_FEWEST_CHANNELS = 17
 # It is one step with no temporaries, which compiles at once and minds a busy machine least.
 _PREFERENCE = 0.88
 
@@ -91,7 +90,7 @@ def cost(problem: Problem) -> float:
         return cost(phases.as_forward(problem)) + phases.cost(problem)
     depth = math.prod(g.taps[:-2]) * g.in_channels
     in_library = g.sum_dtype.name in ("float32", "float64") or g.dtype == np.int8
-    if not in_library or max(depth, g.out_channels) < _FEWEST_CHANNELS:
+    if not in_library or max(depth, g.out_channels) <= costs.NARROW:
         return costs.NEVER
     total = _cost_in_library(g) + costs.STAGE
     if g.rank > 2:
@@ -113,6 +112,7 @@ def _cost_in_library(g: ConvGeometry) -> float:
     plane = g.sizes[-2:]
     padding = math.prod(map(Window.padded, g.windows[-2:], plane)) / math.prod(plane) - 1
     per_output += max(padding, 0) * g.in_channels * costs.ELEMENT
+    per_output += 400 * math.prod(g.taps[-2:])
     return costs.outputs(g) * per_output * costs.dtype_share(g)
 
 

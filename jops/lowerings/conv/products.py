@@ -19,6 +19,7 @@ _LIBRARY_TRANSPOSES = jax.__version_info__ >= (0, 12, 1)
 _MOST_PIECES = 32
 _SHORTEST_PIECE = 512
 _RAGGED_WIDTHS = range(21, 256)
+_THIN_DEPTHS, _THIN_WIDTHS = range(2, 32), range(8, 33)
 _FEWEST_RAGGED_ROWS = 1500
 
 
@@ -44,9 +45,12 @@ def rows_times(rows: jax.Array, kernel: jax.Array, axis: int, problem: Problem) 
     is_plain = groups == 1 and g.dtype == np.float32 and are_static(count)
     on_one_cpu = problem.target.platform == "cpu" and problem.target.one_device
     is_ragged = width % 16 != 0 and width in _RAGGED_WIDTHS and width <= 4 * depth
-    if not (is_plain and on_one_cpu and is_ragged and count >= _FEWEST_RAGGED_ROWS):
+    is_thin = depth % 8 != 0 and depth in _THIN_DEPTHS and width in _THIN_WIDTHS
+    if not (
+        is_plain and on_one_cpu and (is_ragged or is_thin) and count >= _FEWEST_RAGGED_ROWS
+    ):
         return product(rows, kernel, (-1, axis), g)
-    # XLA gives a 1-D convolution to another library, which is faster at these widths. The
+    # XLA gives a 1-D convolution to another library, which is faster at these sizes. The
     # barrier keeps it from folding transposes in, which in loops it never takes out.
     rows, kernel = lax.optimization_barrier((rows, jnp.moveaxis(kernel, axis, -2)))
     numbers = ("NWC", "WIO", "NWC")

@@ -14,6 +14,7 @@ from jops.lowerings.blocks import Block
 from jops.lowerings.cells import Index
 from jops.lowerings.conv import costs
 from jops.lowerings.conv.products import by_group
+from jops.lowerings.loops import vectorized
 from jops.lowerings.sliding import padded_lines
 from jops.lowerings.stages import staged
 from jops.lowerings.taps import over_taps
@@ -84,7 +85,9 @@ class Unfolding:
         def matrix(block: Block) -> jax.Array:
             if self.is_a_view and block.shape == (x.shape[0], *self.positions):
                 return by_group(x.reshape(-1, self.taps[-1], x.shape[-1]), self.groups, 1)
-            return staged(lambda: gather(block)).reshape(self.groups, -1, self.columns)
+            return staged(lambda: vectorized(gather(block))).reshape(
+                self.groups, -1, self.columns
+            )
 
         return matrix
 

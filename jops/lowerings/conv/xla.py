@@ -1,5 +1,6 @@
 """The definition: each map as one `lax.conv_general_dilated`."""
 
+import math
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -145,12 +146,14 @@ def kernel_grad(x: jax.Array, dy: jax.Array, problem: Problem) -> jax.Array:
 
 
 def cost(problem: Problem) -> float:
-    """On a CPU, it competes only as a dense forward map in 1-D, and is else the last resort."""
+    """On a CPU, it competes as a dense forward map that `planar` would run another way."""
     g = problem.geometry
-    is_fast = (problem.map, g.rank, g.groups, g.dtype) == (Map.FORWARD, 1, 1, np.float32)
-    if not is_fast or needs_static_sizes(g):
+    is_plain = (problem.map, g.groups, g.dtype) == (Map.FORWARD, 1, np.float32)
+    if not is_plain or needs_static_sizes(g):
         return sys.float_info.max
-    (taps,) = g.taps
+    if g.rank > (2 if max(g.in_channels, g.out_channels) <= costs.NARROW else 1):
+        return sys.float_info.max
+    taps = math.prod(g.taps)
     # Its library minds less than the other does if the width is no multiple of 16.
     share = 0.82 if g.out_channels % 16 else 1
     per_output = share * costs.product(taps * g.in_channels, g.out_channels) + 350 * taps

@@ -13,7 +13,7 @@ from jax import lax
 
 from jops.lowerings import cells, sliding
 from jops.lowerings.cells import Index
-from jops.lowerings.pool.problem import Lowering, scatter
+from jops.lowerings.pool.problem import Lowering, divided, scatter
 from jops.lowerings.stages import staged
 from jops.lowerings.taps import over_taps
 from jops.shapes.dtypes import lowest
@@ -37,6 +37,7 @@ def _passes(g: PoolGeometry) -> list[PoolGeometry]:
             g,
             sizes=g.out_sizes[:axis] + g.sizes[axis:],
             windows=tuple(window if i == axis else Window(1) for i in range(len(g.sizes))),
+            divisor=g.divisor if axis == len(g.sizes) - 1 else 1,
         )
         for axis, window in enumerate(g.windows)
     ]
@@ -62,7 +63,7 @@ def _reduced(x: jax.Array, g: PoolGeometry, combine: Callable, fill: Any) -> jax
     def one_pass(x: jax.Array, g: PoolGeometry) -> jax.Array:
         reader = sliding.in_lines if sliding.is_ragged(x, g.windows) else sliding.in_rows
         read = reader(x, g.windows, fill)
-        y = staged(lambda: over_taps(read, g.taps, combine))
+        y = staged(lambda: divided(over_taps(read, g.taps, combine), g))
         return y.reshape(x.shape[0], *g.out_sizes, x.shape[-1])
 
     return functools.reduce(one_pass, _passes(g), x)
@@ -83,7 +84,7 @@ def spread(dy: jax.Array, g: PoolGeometry) -> jax.Array:
         return total(dy, dataclasses.replace(g, sizes=g.out_sizes, windows=windows))
 
     def one_pass(dy: jax.Array, g: PoolGeometry) -> jax.Array:
-        return over_taps(lambda slots: cells.read(dy, _readers(g, slots)), g.reach)
+        return divided(over_taps(lambda slots: cells.read(dy, _readers(g, slots)), g.reach), g)
 
     for step in reversed(_passes(g)):
         dy = staged(functools.partial(one_pass, dy, step))

@@ -23,7 +23,7 @@ class Lowering:
     """An algorithm for pools and their gradients.
 
     Attributes:
-        total: The sum of each window of `x`.
+        total: The sum of each window of `x`, over the divisor.
         spread: The transpose of `total`.
         maximum: The maximum of each window of `x`.
         winners: Given `x` and its maxima, where in its plane each maximum is:
@@ -37,6 +37,10 @@ class Lowering:
     maximum: Unary
     winners: Binary
     place: Binary
+
+
+def divided(sums: jax.Array, g: PoolGeometry) -> jax.Array:
+    return sums if g.divisor == 1 else sums / g.divisor
 
 
 def _addresses(winners: jax.Array, sizes: Shape) -> tuple[Shape, jax.Array, Any]:

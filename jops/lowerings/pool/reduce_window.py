@@ -1,5 +1,6 @@
 """Pools as `lax.reduce_window`."""
 
+import dataclasses
 import functools
 import itertools
 import math
@@ -14,7 +15,7 @@ from jax.core import min_dim
 
 from jops.lowerings import cells
 from jops.lowerings.edges import resized, spread_out
-from jops.lowerings.pool.problem import Lowering, scatter
+from jops.lowerings.pool.problem import Lowering, divided, scatter
 from jops.lowerings.stages import staged
 from jops.lowerings.taps import combined
 from jops.shapes.dtypes import is_inexact, lowest
@@ -67,7 +68,7 @@ def _reduce(operands: Any, fills: Any, combine: Callable, g: PoolGeometry) -> An
 
 
 def total(x: jax.Array, g: PoolGeometry) -> jax.Array:
-    return _reduce(x, np.zeros((), x.dtype), lax.add, g)
+    return divided(_reduce(x, np.zeros((), x.dtype), lax.add, g), g)
 
 
 def maximum(x: jax.Array, g: PoolGeometry) -> jax.Array:
@@ -75,7 +76,7 @@ def maximum(x: jax.Array, g: PoolGeometry) -> jax.Array:
 
 
 def maximum_with_nans(x: jax.Array, g: PoolGeometry) -> jax.Array:
-    """XLA's CPU reductions can drop a NaN."""
+    """XLA's CPU reductions can drop a NaN, unless their windows overlap."""
     if not is_inexact(x.dtype):
         return maximum(x, g)
     y = maximum(x, g)
@@ -96,9 +97,7 @@ def spread(dy: jax.Array, g: PoolGeometry) -> jax.Array:
     windows = sliding_windows(g)
     dy = spread_out(dy, [w.stride for w in windows])
     full = [Window(w.size, 1, w.dilation, w.span - 1, w.span - 1) for w in windows]
-    dx = total(
-        dy, PoolGeometry(op=g.op, layout=g.layout, sizes=dy.shape[1:-1], windows=tuple(full))
-    )
+    dx = total(dy, dataclasses.replace(g, sizes=dy.shape[1:-1], windows=tuple(full)))
     return _uncropped(dx, g, [-w.low for w in windows])
 
 
