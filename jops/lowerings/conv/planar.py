@@ -7,7 +7,6 @@ import math
 
 import jax
 import numpy as np
-from jax import lax
 
 from jops.lowerings import cells
 from jops.lowerings.blocks import Block
@@ -41,9 +40,7 @@ def _in_two_dimensions(x: jax.Array, w: jax.Array, problem: Problem) -> jax.Arra
         windows=windows,
         in_channels=x.shape[-1],
     )
-    # Or XLA folds transposes into the convolution, and in loops never takes them out.
-    x, w = lax.optimization_barrier((x, w))
-    return xla.forward(x, w, flat)
+    return xla.forward_as_laid_out(x, w, flat)
 
 
 def forward(x: jax.Array, w: jax.Array, problem: Problem) -> jax.Array:

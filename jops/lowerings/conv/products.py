@@ -16,6 +16,7 @@ from jops.shapes.sizes import are_static
 # From this release on, XLA's faster CPU library takes a transposed first operand. It has
 # 16-bit products, which the other lacks, but shares only a result among threads.
 _LIBRARY_TRANSPOSES = jax.__version_info__ >= (0, 12, 1)
+_WIDE = 64 if _LIBRARY_TRANSPOSES else 129
 _MOST_PIECES = 32
 _SHORTEST_PIECE = 512
 _RAGGED_WIDTHS = range(21, 256)
@@ -60,8 +61,8 @@ def rows_times(rows: jax.Array, kernel: jax.Array, axis: int, problem: Problem) 
 
 
 def transposed_product(a: jax.Array, b: jax.Array, g: ConvGeometry) -> jax.Array:
-    """`a.T @ b` over the last two axes, which is faster if `a` is the narrower."""
-    if a.shape[-1] > b.shape[-1]:
+    """`a.T @ b` over the last two axes, which is faster if a narrow operand is first."""
+    if b.shape[-1] < min(a.shape[-1], _WIDE):
         # XLA would fold this transpose into the product, and undo the arrangement.
         return lax.optimization_barrier(transposed_product(b, a, g)).swapaxes(-1, -2)
     *leading, rows, _ = a.shape

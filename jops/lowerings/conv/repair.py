@@ -1,7 +1,7 @@
 """Computes a result again if a NaN or an infinity may have spread too far in it.
 
-That seldom runs but is always compiled, so it is the smallest program that will do: a
-loop with one matrix product for each tap.
+That seldom runs but is always compiled, so it is the smallest program that will do: XLA's
+own convolution where that is fast, and else a loop with one matrix product for each tap.
 """
 
 from collections.abc import Sequence
@@ -13,7 +13,8 @@ from jax import lax
 
 from jops.lowerings import cells
 from jops.lowerings.cells import Index
-from jops.lowerings.conv.problem import Problem
+from jops.lowerings.conv import phases, xla
+from jops.lowerings.conv.problem import Algorithm, Problem
 from jops.lowerings.conv.products import by_group, from_groups, product
 from jops.lowerings.sliding import in_rows
 from jops.lowerings.stages import staged
@@ -25,13 +26,25 @@ from jops.shapes.geometry import ConvGeometry, Map
 def unless_finite(result: jax.Array, a: jax.Array, b: jax.Array, problem: Problem) -> jax.Array:
     if not is_inexact(result.dtype):
         return result
-    directly = _kernel_grad if problem.map is Map.KERNEL_GRAD else _across
+    directly = _smallest(problem)
     # A loop that runs at most once updates in place; a conditional would copy.
     return lax.while_loop(
         lambda state: state[1],
         lambda _: (directly(a, b, problem), jnp.asarray(False)),
         (result, ~jnp.isfinite(staged(lambda: jnp.sum(result)))),
     )[0]
+
+
+def _smallest(problem: Problem) -> Algorithm:
+    g = problem.geometry
+    if problem.map is Map.KERNEL_GRAD:
+        return _kernel_grad
+    if g.groups > 1 or g.rank > 3 or g.dtype != np.float32:
+        return _across
+    if problem.map is Map.FORWARD:
+        return xla.forward_as_laid_out
+    is_direct = phases.is_direct(problem)
+    return phases.input_grad_by(xla.forward_as_laid_out) if is_direct else _across
 
 
 def _readers(taps: Sequence[Index], g: ConvGeometry) -> list[Index]:

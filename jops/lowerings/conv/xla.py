@@ -92,6 +92,12 @@ def forward(x: jax.Array, w: jax.Array, problem: Problem) -> jax.Array:
     )
 
 
+def forward_as_laid_out(x: jax.Array, w: jax.Array, problem: Problem) -> jax.Array:
+    """XLA would fold transposes into the convolution, and in loops never take them out."""
+    x, w = lax.optimization_barrier((x, w))
+    return forward(x, w, problem)
+
+
 def input_grad(dy: jax.Array, w: jax.Array, problem: Problem) -> jax.Array:
     g = problem.geometry
     strides = [window.stride for window in g.windows]
