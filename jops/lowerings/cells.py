@@ -128,27 +128,31 @@ def read(
     *,
     examples: Index = None,
     shape: Sequence[int] = (),
+    length: int | None = None,
 ) -> jax.Array:
     """`(N, *spatial, C) -> (N, *broadcast(indices), C)`, with one index per axis.
 
     Args:
         x: The array to read.
         indices: For each spatial axis, the cells to read along it.
-        fill: The value of a cell that does not exist.
+        fill: The value of a cell that does not exist, or None if any will do.
         examples: The examples to read, if not all.
         shape: A shape to broadcast the indices to. XLA stores a gather whose result
             is broadcast, and fuses one whose indices are.
+        length: If given, a last index starts a run of that many channels.
     """
     if x.dtype.name in ("bfloat16", "float16"):
         # XLA would widen the whole array, gather from that, and narrow the result.
-        bits = np.array(fill, x.dtype).view(np.uint16)
-        rows = read(x.view(np.uint16), indices, bits, examples=examples, shape=shape)
+        bits = None if fill is None else np.array(fill, x.dtype).view(np.uint16)
+        rows = read(
+            x.view(np.uint16), indices, bits, examples=examples, shape=shape, length=length
+        )
         return rows.view(x.dtype)
-    values = gather(x, indices, examples, shape)
+    values = gather(x, indices, examples, shape, length)
     doubtful = [i for i in indices if isinstance(i, jax.Array) or np.min(i) < 0]
     if examples is not None:
         doubtful.append(along(examples, 0, values.ndim - 1))
-    if not doubtful:
+    if not doubtful or fill is None:
         return values
     mask = jnp.broadcast_to(missing(doubtful)[..., None], values.shape)
     return lax.select(mask, lax.full_like(values, np.array(fill, x.dtype)), values)
@@ -161,7 +165,7 @@ def gather(
     shape: Sequence[int] = (),
     length: int | None = None,
 ) -> jax.Array:
-    """`read` without the fill. With `length`, a last index starts that many channels."""
+    """`read` without the fill."""
     starts = list(map(_int32, indices))
     count = x.shape[0] if examples is None else examples.size
     # The batch leads the indices. As part of the slice, it would make XLA reorder

@@ -8,34 +8,52 @@ import jax
 from jax import lax
 
 from jops.lowerings import cells
+from jops.lowerings.cells import Index
 from jops.lowerings.edges import resized
 from jops.lowerings.stages import staged
 from jops.lowerings.taps import MOST_UNROLLED, Term
+from jops.shapes.layout import Shape
 from jops.shapes.sizes import are_static
 from jops.shapes.window import PoolAxis, Window
 
 _LANES = 8
+_READS_PER_MASK = 0.2
 _READS_PER_COPY = 6
 _READS_PER_STAGE = 30_000
 
 
-def is_ragged(x: jax.Array, windows: Sequence[PoolAxis]) -> bool:
-    """Whether channel rows fill vectors so badly that `in_lines` repays its copy."""
+def _can_copy(shape: Shape, windows: Sequence[PoolAxis]) -> bool:
     even = [window for window in windows if isinstance(window, Window)]
-    taps, channels = math.prod(window.size for window in even), x.shape[-1]
-    if len(even) < len(windows) or not are_static(*x.shape[1:], taps):
+    taps = math.prod(window.size for window in even)
+    if len(even) < len(windows) or not are_static(*shape[1:], taps):
         return False
-    strides = math.prod(window.stride for window in even)
-    padded = math.prod(map(Window.padded, even, x.shape[1:]))
-    # Each tap has to find its row, and ends it with half a vector and single cells.
-    halves, singles = divmod(channels % _LANES, _LANES // 2)
-    wasted = 1 + halves + singles - channels % _LANES / _LANES
-    rows = math.prod(x.shape[:-1]) if are_static(x.shape[0]) else math.inf
     return (
-        wasted * taps / strides > _READS_PER_COPY * channels / _LANES + _READS_PER_STAGE / rows
-        and even[-1].stride == 1
-        and strides < taps <= MOST_UNROLLED
-        and padded <= 3 * math.prod(x.shape[1:-1])
+        even[-1].stride == 1
+        and math.prod(window.stride for window in even) < taps <= MOST_UNROLLED
+        and math.prod(map(Window.padded, even, shape[1:])) <= 3 * math.prod(shape[1:-1])
+    )
+
+
+def _repays_copy(shape: Shape, windows: Sequence[Any], saved_per_tap: float) -> bool:
+    taps_per_cell = math.prod(window.size / window.stride for window in windows)
+    rows = math.prod(shape[:-1]) if are_static(shape[0]) else math.inf
+    copy = _READS_PER_COPY * shape[-1] / _LANES + _READS_PER_STAGE / rows
+    return saved_per_tap * taps_per_cell > copy
+
+
+def is_ragged(shape: Shape, windows: Sequence[PoolAxis]) -> bool:
+    """Whether channel rows fill vectors so badly that `in_lines` repays its copy."""
+    if not _can_copy(shape, windows):
+        return False
+    # Each tap has to find its row, and ends it with half a vector and single cells.
+    spare = shape[-1] % _LANES
+    return _repays_copy(shape, windows, 1 + sum(divmod(spare, _LANES // 2)) - spare / _LANES)
+
+
+def has_many_masks(shape: Shape, windows: Sequence[Window]) -> bool:
+    """Whether it repays it by reading all taps from one address, with no test for padding."""
+    return _can_copy(shape, windows) and _repays_copy(
+        shape, windows, _READS_PER_MASK * shape[-1] / _LANES
     )
 
 
@@ -55,6 +73,17 @@ def padded_lines(x: jax.Array, windows: Sequence[Window], fill: Any = 0) -> jax.
     if set(margins + overhangs) == {(0, 0)}:
         return lax.collapse(x, -2)
     return staged(lambda: lax.collapse(resized(resized(x, margins, fill), overhangs, fill), -2))
+
+
+def line_starts(
+    windows: Sequence[Window], outputs: Sequence[Index], taps: Sequence[Index], channels: int
+) -> list[Index]:
+    """Where `outputs` read `padded_lines` at `taps`."""
+    starts = [
+        output * window.stride + tap * window.dilation
+        for window, output, tap in zip(windows, outputs, taps, strict=True)
+    ]
+    return [*starts[:-1], starts[-1] * channels]
 
 
 def in_lines(x: jax.Array, windows: Sequence[Any], fill: Any = 0) -> Term:

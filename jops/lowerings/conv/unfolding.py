@@ -15,7 +15,7 @@ from jops.lowerings.cells import Index
 from jops.lowerings.conv import costs
 from jops.lowerings.conv.products import by_group
 from jops.lowerings.loops import vectorized
-from jops.lowerings.sliding import padded_lines
+from jops.lowerings.sliding import line_starts, padded_lines
 from jops.lowerings.stages import staged
 from jops.lowerings.taps import over_taps
 from jops.shapes.layout import Shape
@@ -114,11 +114,7 @@ class Unfolding:
 
         def gather(block: Block) -> jax.Array:
             positions = block.positions(rank)
-            starts = [
-                position * window.stride + tap * window.dilation
-                for position, window, tap in zip(positions, self.windows, taps, strict=True)
-            ]
-            starts[-1] *= self.width
+            starts = line_starts(self.windows, positions, taps, self.width)
             rows = cells.gather(
                 lines, starts, block.examples(x), (), self.taps[-1] * self.width
             )

@@ -61,7 +61,7 @@ def _readers(g: PoolGeometry, slots: Sequence[Index]) -> list[Index]:
 
 def _reduced(x: jax.Array, g: PoolGeometry, combine: Callable, fill: Any) -> jax.Array:
     def one_pass(x: jax.Array, g: PoolGeometry) -> jax.Array:
-        reader = sliding.in_lines if sliding.is_ragged(x, g.windows) else sliding.in_rows
+        reader = sliding.in_lines if sliding.is_ragged(x.shape, g.windows) else sliding.in_rows
         read = reader(x, g.windows, fill)
         y = staged(lambda: divided(over_taps(read, g.taps, combine), g))
         return y.reshape(x.shape[0], *g.out_sizes, x.shape[-1])
