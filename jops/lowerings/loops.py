@@ -27,7 +27,7 @@ def vectorized(y: jax.Array, terms: int = 1) -> jax.Array:
 
     def with_idle_loop(y: jax.Array) -> jax.Array:
         # XLA would evaluate a constant here, and move all else out of the loop.
-        lanes = lax.optimization_barrier(np.arange(width, 0, -1, np.int32))
+        lanes = lax.optimization_barrier(np.arange(width, 0, -1, dtype=np.int32))
         steps = lax.broadcast_in_dim(lanes, (*y.shape, _IDLE_STEPS), (y.ndim - 1,))
         zero = lax.reduce(steps, np.int32(0), lambda a, b: lax.bitwise_and(a, ~b), (y.ndim,))
         return lax.select(lax.eq(zero, np.int32(0)), y, lax.full_like(y, 0))

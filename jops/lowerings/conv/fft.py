@@ -7,10 +7,11 @@ import math
 import jax
 import jax.numpy as jnp
 
-from jops.lowerings.conv import costs
+from jops.lowerings.conv import costs, phases
 from jops.lowerings.conv.problem import Lowering, Problem, needs_real_floats
+from jops.lowerings.conv.segments import Segments
 from jops.lowerings.edges import resized, spread_out
-from jops.shapes.geometry import ConvGeometry
+from jops.shapes.geometry import ConvGeometry, Map
 from jops.shapes.sizes import ceil_div
 
 
@@ -72,7 +73,7 @@ def _channels_last(x: jax.Array) -> jax.Array:
     return jnp.moveaxis(x.reshape(batch, groups * channels, *sizes), 1, -1)
 
 
-def forward(x: jax.Array, w: jax.Array, problem: Problem) -> jax.Array:
+def _forward(x: jax.Array, w: jax.Array, problem: Problem) -> jax.Array:
     g = problem.geometry
     kernel = _kernel_spectrum(w, problem).conj()
     y = _signal("ngi...,igo...->ngo...", _data_spectrum(x, problem), kernel, g)
@@ -82,14 +83,7 @@ def forward(x: jax.Array, w: jax.Array, problem: Problem) -> jax.Array:
     return _channels_last(y[(..., *kept)])
 
 
-def input_grad(dy: jax.Array, w: jax.Array, problem: Problem) -> jax.Array:
-    g = problem.geometry
-    kernel = _kernel_spectrum(w, problem)
-    dx = _signal("ngo...,igo...->ngi...", _output_spectrum(dy, problem), kernel, g)
-    return _channels_last(dx[(..., *map(slice, g.sizes))])
-
-
-def kernel_grad(x: jax.Array, dy: jax.Array, problem: Problem) -> jax.Array:
+def _kernel_grad(x: jax.Array, dy: jax.Array, problem: Problem) -> jax.Array:
     g = problem.geometry
     outputs = _output_spectrum(dy, problem).conj()
     dw = _signal("ngi...,ngo...->igo...", _data_spectrum(x, problem), outputs, g)
@@ -104,15 +98,40 @@ def refusal(geometry: ConvGeometry) -> str | None:
     return needs_real_floats(geometry)
 
 
+def _cost(cut: Segments) -> float:
+    g, batch = cut.problem.geometry, costs.typical_batch(cut.whole.geometry) * cut.count
+    pairs = g.group_in * g.out_channels
+    planes = batch * (g.in_channels + g.out_channels) + pairs
+    per_frequency = (220 + 60 * g.rank) * planes + 9 * (batch + 16) * pairs
+    return math.prod(_periods(g)) * per_frequency + (8 if cut.count == 1 else 10) * costs.STAGE
+
+
+def _cheapest(problem: Problem) -> Segments:
+    """In shorter segments, the kernel's spectrum is shorter too."""
+    window, outputs = problem.geometry.windows[0], problem.geometry.out_sizes[0]
+    periods = [2 ** (window.span.bit_length() + doublings) for doublings in range(1, 5)]
+    lengths = [(period - window.span) // window.stride + 1 for period in periods]
+    return min((Segments(problem, n) for n in (outputs, *lengths)), key=_cost)
+
+
+def forward(x: jax.Array, w: jax.Array, problem: Problem) -> jax.Array:
+    return _cheapest(problem).run(_forward, x, w)
+
+
+def kernel_grad(x: jax.Array, dy: jax.Array, problem: Problem) -> jax.Array:
+    return _cheapest(problem).run(_kernel_grad, x, dy)
+
+
+input_grad = phases.input_grad_by(forward)
+
+
 def cost(problem: Problem) -> float:
-    g = problem.geometry
     # XLA's partitioner gathers the operand of a Fourier transform.
     if not problem.target.one_device:
         return costs.NEVER
-    batch, pairs = costs.typical_batch(g), g.group_in * g.out_channels
-    planes = batch * (g.in_channels + g.out_channels) + pairs
-    per_frequency = 400 * planes + 40 * batch * pairs
-    return math.prod(_periods(g)) * per_frequency + 8 * costs.STAGE
+    return _cost(
+        _cheapest(phases.as_forward(problem) if problem.map is Map.INPUT_GRAD else problem)
+    )
 
 
 LOWERING = Lowering(

@@ -109,7 +109,9 @@ def _cost_in_library(g: ConvGeometry) -> float:
     plane = g.sizes[-2:]
     padding = math.prod(map(Window.padded, g.windows[-2:], plane)) / math.prod(plane) - 1
     per_output += max(padding, 0) * g.in_channels * costs.ELEMENT
-    per_output += 400 * math.prod(g.taps[-2:])
+    # An odd number of channels slows it at every tap.
+    is_odd = g.in_channels > 1 and math.prod(g.taps[:-2]) * g.in_channels % 2 == 1
+    per_output += 500 * (1 + is_odd * math.prod(g.taps[-2:]))
     return costs.outputs(g) * per_output * costs.dtype_share(g)
 
 
