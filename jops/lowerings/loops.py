@@ -11,7 +11,7 @@ _FEWEST_READS = 2**16
 _IDLE_STEPS = 32
 
 
-def vectorized(y: jax.Array, terms: int = 1) -> jax.Array:
+def vectorized(y: jax.Array, terms: int) -> jax.Array:
     """`y`, computed in vectors along its last axis even if that is short.
 
     LLVM unrolls a short innermost loop, and nothing vectorizes it after that. But XLA

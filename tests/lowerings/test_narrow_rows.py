@@ -57,14 +57,14 @@ def test_a_small_maximum_keeps_its_nans(rng, shape, stride):
 
 @pytest.mark.parametrize("platform", ["cpu", "cuda", "tpu"])
 def test_only_a_cpu_gets_the_idle_loop(platform):
-    traced = jax.jit(vectorized).trace(jnp.ones((20_000, 8)))
+    traced = jax.jit(lambda y: vectorized(y, 1)).trace(jnp.ones((20_000, 8)))
     text = traced.lower(lowering_platforms=(platform,)).as_text()
     assert ("stablehlo.reduce" in text) == (platform == "cpu")
 
 
 def test_the_idle_loop_joins_the_loop_of_its_stage():
     def doubled(x):
-        return staged(lambda: vectorized(2 * x))
+        return staged(lambda: vectorized(2 * x, 1))
 
     text = jax.jit(doubled).lower(jnp.ones((20_000, 8))).compile().as_text()
     assert " reduce(" in text

@@ -14,7 +14,6 @@ from jops.lowerings.blocks import Block
 from jops.lowerings.cells import Index
 from jops.lowerings.conv import costs
 from jops.lowerings.conv.products import by_group
-from jops.lowerings.loops import vectorized
 from jops.lowerings.sliding import line_starts, padded_lines
 from jops.lowerings.stages import staged
 from jops.lowerings.taps import over_taps
@@ -85,7 +84,7 @@ class Unfolding:
         def matrix(block: Block) -> jax.Array:
             if self.is_a_view and block.shape == (x.shape[0], *self.positions):
                 return by_group(x.reshape(-1, self.taps[-1], x.shape[-1]), self.groups, 1)
-            return staged(lambda: vectorized(gather(block))).reshape(
+            return staged(lambda: gather(block)).reshape(
                 self.groups, -1, self.columns
             )
 
