@@ -6,7 +6,8 @@ from jax import lax
 
 from jops.shapes.sizes import are_static
 
-_MOST_READS_UNROLLED = 100
+# Fewer do not repay a masked vector, and with more LLVM leaves the loop alone.
+_READS_PER_ROW = range(13, 101)
 _FEWEST_READS = 2**16
 _IDLE_STEPS = 32
 
@@ -19,7 +20,7 @@ def vectorized(y: jax.Array, terms: int) -> jax.Array:
     reduction, which LLVM then folds away.
     """
     width = y.shape[-1]
-    if not are_static(width) or not 2 < width <= _MOST_READS_UNROLLED // terms:
+    if not are_static(width) or width < 3 or width * terms not in _READS_PER_ROW:
         return y
     # XLA counts the idle steps as work, and would wake its threads for a small stage.
     if are_static(y.size) and y.size * terms < _FEWEST_READS:

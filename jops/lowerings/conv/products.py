@@ -16,7 +16,8 @@ from jops.shapes.sizes import are_static
 # From this release on, XLA's faster CPU library takes a transposed first operand. It has
 # 16-bit products, which the other lacks, but shares only a result among threads.
 _LIBRARY_TRANSPOSES = jax.__version_info__ >= (0, 12, 1)
-_WIDE = 64 if _LIBRARY_TRANSPOSES else 129
+_WIDE = 64 if _LIBRARY_TRANSPOSES else 256
+_NARROWEST_COPIED, _FEWEST_PRODUCTS_COPIED = 128, 2**24
 _MOST_PIECES = 32
 _SHORTEST_PIECE = 512
 _RAGGED_WIDTHS = range(21, 256)
@@ -62,11 +63,14 @@ def rows_times(rows: jax.Array, kernel: jax.Array, axis: int, problem: Problem) 
 
 def transposed_product(a: jax.Array, b: jax.Array, g: ConvGeometry) -> jax.Array:
     """`a.T @ b` over the last two axes, which is faster if a narrow operand is first."""
-    if b.shape[-1] < min(a.shape[-1], _WIDE):
+    *leading, rows, width = a.shape
+    if b.shape[-1] < min(width, _WIDE):
         # XLA would fold this transpose into the product, and undo the arrangement.
         return lax.optimization_barrier(transposed_product(b, a, g)).swapaxes(-1, -2)
-    *leading, rows, _ = a.shape
-    if not _LIBRARY_TRANSPOSES and a.dtype == jnp.bfloat16:
+    is_large = min(width, b.shape[-1]) >= _NARROWEST_COPIED and (
+        not are_static(rows) or rows * width * b.shape[-1] >= _FEWEST_PRODUCTS_COPIED
+    )
+    if not _LIBRARY_TRANSPOSES and (is_large or a.dtype == jnp.bfloat16):
         return product(staged(lambda: a.swapaxes(-1, -2)), b, (-1, -2), g)
     if not _LIBRARY_TRANSPOSES or not are_static(rows):
         return product(a, b, (-2, -2), g)

@@ -84,9 +84,7 @@ class Unfolding:
         def matrix(block: Block) -> jax.Array:
             if self.is_a_view and block.shape == (x.shape[0], *self.positions):
                 return by_group(x.reshape(-1, self.taps[-1], x.shape[-1]), self.groups, 1)
-            return staged(lambda: gather(block)).reshape(
-                self.groups, -1, self.columns
-            )
+            return staged(lambda: gather(block)).reshape(self.groups, -1, self.columns)
 
         return matrix
 
