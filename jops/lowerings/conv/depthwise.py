@@ -74,8 +74,11 @@ def _weighted(
 
 def forward(x: jax.Array, w: jax.Array, problem: Problem) -> jax.Array:
     g = problem.geometry
-    x, shape = _per_output_channel(x, g), g.shape("y")
-    read = (sliding.in_lines if _copies(g) else sliding.in_rows)(x, g.windows)
+    x, w, shape = _per_output_channel(x, g), w.astype(g.sum_dtype), g.shape("y")
+    if _copies(g):
+        read = sliding.in_lines(x.astype(g.sum_dtype), g.windows)
+    else:
+        read = sliding.in_rows(x, g.windows)
     # Whole lines need the kernel repeated along a line, which enough lines must repay.
     if _is_ragged(g) and costs.typical_batch(g) * math.prod(shape[1:-2]) >= math.prod(g.taps):
         w = staged(lambda: jnp.tile(w, shape[-2]))
@@ -84,7 +87,8 @@ def forward(x: jax.Array, w: jax.Array, problem: Problem) -> jax.Array:
     def term(taps: Sequence[Index]) -> jax.Array:
         return _weighted(read(taps).reshape(shape), w, taps, problem)
 
-    return staged(lambda: over_taps(term, g.taps)).reshape(g.shape("y"))
+    y = staged(lambda: over_taps(term, g.taps).astype(problem.out_dtype))
+    return y.reshape(g.shape("y"))
 
 
 def input_grad(dy: jax.Array, w: jax.Array, problem: Problem) -> jax.Array:
@@ -92,12 +96,17 @@ def input_grad(dy: jax.Array, w: jax.Array, problem: Problem) -> jax.Array:
     if not g.strided and g.group_out == 1 and _copies(phases.as_forward(problem).geometry):
         return phases.input_grad_by(forward)(dy, w, problem)
 
+    w = w.astype(g.sum_dtype)
+
     def term(slots: Sequence[Index]) -> jax.Array:
         readers = map(cells.reader, g.windows, g.sizes, cells.grid(g.sizes), slots)
         outputs, taps = zip(*readers, strict=True)
         return _weighted(cells.read(dy, outputs), w, taps if g.strided else slots, problem)
 
-    dx = staged(lambda: over_taps(term, list(map(Window.reach, g.windows, g.sizes))))
+    reach = list(map(Window.reach, g.windows, g.sizes))
+    if g.group_out == 1:
+        return staged(lambda: over_taps(term, reach).astype(problem.out_dtype))
+    dx = staged(lambda: over_taps(term, reach))
     return dx.reshape(*g.shape("x"), g.group_out).sum(-1, dtype=dx.dtype)
 
 
