@@ -75,17 +75,20 @@ def reader(window: PoolAxis, n: int, cell: Index, slot: Index) -> tuple[Index, I
     if isinstance(window, Bins):
         output = _scaled(cell, window.count, n) + slot
         return only(output < -_scaled(-cell - 1, window.count, n), output), None
-    tap = _first_tap(window, cell + as_index(window.low))
-    tap = tap + slot * (window.stride // math.gcd(window.stride, window.dilation))
+    tap = _first_tap(window, cell + as_index(window.low)) + slot * window.period
+    output = reader_at(window, n, cell, tap)
+    return output, only(output >= 0, tap)
+
+
+def reader_at(window: Window, n: int, cell: Index, tap: Index) -> Index:
+    """The output that reads `cell` at `tap`."""
     output = (cell + as_index(window.low) - tap * window.dilation) // window.stride
-    valid = (output >= 0) & (tap >= 0) & (source(window, n, output, tap) == cell)
-    return only(valid, output), only(valid, tap)
+    return only((output >= 0) & (tap >= 0) & (source(window, n, output, tap) == cell), output)
 
 
 def _first_tap(window: Window, position: Index) -> Index:
     """The least tap with `tap * dilation = position` modulo the stride."""
-    common = math.gcd(window.stride, window.dilation)
-    period = window.stride // common
+    period, common = window.period, window.stride // window.period
     if period == 1:
         return 0
     inverse = pow(window.dilation // common, -1, period)

@@ -57,13 +57,15 @@ def has_many_masks(shape: Shape, windows: Sequence[Window]) -> bool:
     )
 
 
+def sources(windows: Sequence[PoolAxis], sizes: Shape, taps: Sequence[Index]) -> list[Index]:
+    """The cells that all outputs read at a tap."""
+    outputs = cells.grid([v.output_size(n) for v, n in zip(windows, sizes, strict=True)])
+    return list(map(cells.source, windows, sizes, outputs, taps))
+
+
 def in_rows(x: jax.Array, windows: Sequence[PoolAxis], fill: Any = 0) -> Term:
     """Gives `(N, *outputs, C)` for a tap, with no copy of `x`."""
-    sizes = x.shape[1:-1]
-    outputs = cells.grid([v.output_size(n) for v, n in zip(windows, sizes, strict=True)])
-    return lambda taps: cells.read(
-        x, list(map(cells.source, windows, sizes, outputs, taps)), fill
-    )
+    return lambda taps: cells.read(x, sources(windows, x.shape[1:-1], taps), fill)
 
 
 def padded_lines(x: jax.Array, windows: Sequence[Window], fill: Any = 0) -> jax.Array:

@@ -12,7 +12,7 @@ import numpy as np
 from jax import ShapeDtypeStruct, lax
 from jax.core import min_dim
 
-from jops.lowerings import cells
+from jops.lowerings import cells, sliding
 from jops.lowerings.pool import reduce_window, xla
 from jops.lowerings.pool.problem import divided
 from jops.lowerings.pool.select import parse_implementation
@@ -200,8 +200,7 @@ def _scaled_norm(size: jax.Array, peak: jax.Array, g: PoolGeometry, p: float) ->
     @jax.checkpoint
     def term(number: jax.Array) -> jax.Array:
         taps = jnp.unravel_index(number, g.taps)
-        sources = map(cells.source, g.windows, g.sizes, cells.grid(g.out_sizes), taps)
-        return _power(cells.read(size, list(sources)) / scale, p)
+        return _power(sliding.in_rows(size, g.windows)(taps) / scale, p)
 
     numbers = jnp.arange(math.prod(g.taps), dtype=np.int32)
     sums, _ = lax.scan(lambda s, i: (s + term(i), None), jnp.zeros_like(scale), numbers)

@@ -38,6 +38,11 @@ class Window:
     def span(self) -> int:
         return self.dilation * (self.size - 1) + 1
 
+    @property
+    def period(self) -> int:
+        """The taps from one that reads a cell to the next that does."""
+        return self.stride // math.gcd(self.stride, self.dilation)
+
     def padded(self, n: int) -> int:
         return n + self.low + self.high + self.overhang
 
@@ -50,7 +55,7 @@ class Window:
 
     def reach(self, n: int) -> int:
         """The most windows that hold any one cell."""
-        return ceil_div(self.size, self.stride // math.gcd(self.stride, self.dilation))
+        return ceil_div(self.size, self.period)
 
     def with_padding(self, low: int, high: int) -> "Window":
         return dataclasses.replace(self, low=low, high=high)

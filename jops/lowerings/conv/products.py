@@ -46,7 +46,7 @@ def rows_times(rows: jax.Array, kernel: jax.Array, axis: int, problem: Problem) 
     g, (groups, count, depth), width = problem.geometry, rows.shape, kernel.shape[-3 - axis]
     is_plain = groups == 1 and g.dtype == np.float32 and are_static(count)
     on_one_cpu = problem.target.platform == "cpu" and problem.target.one_device
-    is_ragged = width % 16 != 0 and width in _RAGGED_WIDTHS and width <= 4 * depth
+    is_ragged = width % 16 != 0 and width in _RAGGED_WIDTHS and width <= max(4 * depth, 112)
     is_thin = depth % 8 != 0 and depth in _THIN_DEPTHS and width in _THIN_WIDTHS
     if not (
         is_plain and on_one_cpu and (is_ragged or is_thin) and count >= _FEWEST_RAGGED_ROWS

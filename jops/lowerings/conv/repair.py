@@ -20,7 +20,7 @@ from jops.lowerings.sliding import in_rows
 from jops.lowerings.stages import staged
 from jops.lowerings.taps import loop_over_taps
 from jops.shapes.dtypes import is_inexact
-from jops.shapes.geometry import ConvGeometry, Map
+from jops.shapes.geometry import Map
 
 
 def unless_finite(result: jax.Array, a: jax.Array, b: jax.Array, problem: Problem) -> jax.Array:
@@ -47,15 +47,6 @@ def _smallest(problem: Problem) -> Algorithm:
     return phases.input_grad_by(xla.forward_as_laid_out) if is_direct else _across
 
 
-def _readers(taps: Sequence[Index], g: ConvGeometry) -> list[Index]:
-    readers = []
-    for window, n, cell, tap in zip(g.windows, g.sizes, cells.grid(g.sizes), taps, strict=True):
-        output = (cell + window.low - tap * window.dilation) // window.stride
-        reads = (output >= 0) & (cells.source(window, n, output, tap) == cell)
-        readers.append(cells.only(reads, output))
-    return readers
-
-
 def _across(a: jax.Array, w: jax.Array, problem: Problem) -> jax.Array:
     g = problem.geometry
 
@@ -65,7 +56,8 @@ def _across(a: jax.Array, w: jax.Array, problem: Problem) -> jax.Array:
             rows = by_group(in_rows(a, g.windows)(taps), g.groups)
             return from_groups(product(rows, weights, (-1, -2), g)).reshape(g.shape("y"))
         rows = from_groups(product(by_group(a, g.groups), weights, (-1, -1), g))
-        return cells.read(rows.reshape(*a.shape[:-1], g.in_channels), _readers(taps, g))
+        readers = map(cells.reader_at, g.windows, g.sizes, cells.grid(g.sizes), taps)
+        return cells.read(rows.reshape(*a.shape[:-1], g.in_channels), list(readers))
 
     return loop_over_taps(term, g.taps, jnp.zeros(g.shape(problem.map.result), g.sum_dtype))
 

@@ -35,7 +35,7 @@ class Split(NamedTuple):
 
 def _grids(window: Window) -> list[tuple[int, int]]:
     """Counts of outer and inner taps. An outer step must be a whole number of strides."""
-    unit = window.stride // math.gcd(window.stride, window.dilation)
+    unit = window.period
     units = ceil_div(window.size, unit)
     # A long kernel has many grids, of which a few span the range.
     few = [1, *range(2, math.isqrt(units) + 1, 1 + math.isqrt(units) // 4)]

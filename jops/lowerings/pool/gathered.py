@@ -50,10 +50,6 @@ def _reads(passes: Sequence[PoolGeometry]) -> int:
     return sum(math.prod(g.out_sizes) * (math.prod(g.taps) + _READS_PER_STORE) for g in passes)
 
 
-def _sources(g: PoolGeometry, taps: Sequence[Index]) -> list[Index]:
-    return list(map(cells.source, g.windows, g.sizes, cells.grid(g.out_sizes), taps))
-
-
 def _readers(g: PoolGeometry, slots: Sequence[Index]) -> list[Index]:
     readers = map(cells.reader, g.windows, g.sizes, cells.grid(g.sizes), slots)
     return [output for output, _ in readers]
@@ -98,7 +94,7 @@ def winners(x: jax.Array, y: jax.Array, g: PoolGeometry) -> jax.Array:
         x: jax.Array, keys: jax.Array | None, y: jax.Array, g: PoolGeometry, last: bool
     ) -> jax.Array:
         def candidate(taps: Sequence[Index]) -> jax.Array:
-            sources = _sources(g, taps)
+            sources = sliding.sources(g.windows, g.sizes, taps)
             value = cells.read(x, sources, lowest(x.dtype))
             if keys is not None:
                 key = cells.read(keys, sources, MAX_INDEX)

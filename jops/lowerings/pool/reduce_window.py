@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 from jax.core import min_dim
 
-from jops.lowerings import cells
+from jops.lowerings import cells, sliding
 from jops.lowerings.edges import resized, spread_out
 from jops.lowerings.pool.problem import Lowering, divided, scatter
 from jops.lowerings.stages import staged
@@ -125,7 +125,7 @@ def place(dy: jax.Array, winners: jax.Array, g: PoolGeometry) -> jax.Array:
     windows = sliding_windows(g)
 
     def term(taps: tuple[int, ...]) -> jax.Array:
-        sources = list(map(cells.source, windows, g.sizes, cells.grid(g.out_sizes), taps))
+        sources = sliding.sources(windows, g.sizes, taps)
         own = jnp.where(cells.missing(sources), -2, cells.flat_index(sources, g.sizes))
         won = jnp.where(winners == own[None, ..., None], dy, np.zeros((), dy.dtype))
         starts = [t * w.dilation - w.low for t, w in zip(taps, windows, strict=True)]
