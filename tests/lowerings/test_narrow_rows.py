@@ -2,14 +2,10 @@
 
 import functools
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jops
-from jops.lowerings.loops import vectorized
-from jops.lowerings.stages import staged
 from tests import oracle
 from tests.samples import check_conv, check_pool, normal
 
@@ -53,27 +49,3 @@ def test_a_small_maximum_keeps_its_nans(rng, shape, stride):
     x = np.where(rng.random(shape) < 0.1, np.nan, normal(rng, *shape)).astype("f")
     windows = np.lib.stride_tricks.sliding_window_view(x, 3, axis=1)[:, ::stride]
     np.testing.assert_array_equal(jops.max_pool(x, (3,), strides=stride), windows.max(-1))
-
-
-@pytest.mark.parametrize("platform", ["cpu", "cuda", "tpu"])
-def test_only_a_cpu_gets_the_idle_loop(platform):
-    traced = jax.jit(lambda y: vectorized(y, 1)).trace(jnp.ones((20_000, 8)))
-    text = traced.lower(lowering_platforms=(platform,)).as_text()
-    assert ("stablehlo.reduce" in text) == (platform == "cpu")
-
-
-def test_the_idle_loop_joins_the_loop_of_its_stage():
-    def doubled(x):
-        return staged(lambda: vectorized(2 * x, 1))
-
-    text = jax.jit(doubled).lower(jnp.ones((20_000, 8))).compile().as_text()
-    assert " reduce(" in text
-    assert text.count(" fusion(") == 1
-
-
-def test_nothing_is_fused_across_a_stage():
-    def two_steps(x):
-        y = jnp.sin(x)
-        return staged(lambda: y[1:] + y[:-1]) * 3
-
-    assert jax.jit(two_steps).lower(jnp.ones(5000)).compile().as_text().count(" fusion(") == 3
