@@ -28,6 +28,8 @@ _LONGEST_ROW = 512
 
 def _box(sizes: Sequence[int]) -> tuple[int, ...]:
     """A column where it can be, so that each of its terms moves along a line in memory."""
+    if len(sizes) > 1 and sizes[-1] == 1:
+        return (*_box(sizes[:-1]), 1)
 
     def cost(box: Sequence[int]) -> int:
         overhead = 4 if box[-1] == 1 else 7

@@ -6,7 +6,17 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jops.lowerings.conv import depthwise, dft, fft, patches, planar, repair, winograd, xla
+from jops.lowerings.conv import (
+    depthwise,
+    dft,
+    elementwise,
+    fft,
+    patches,
+    planar,
+    repair,
+    winograd,
+    xla,
+)
 from jops.lowerings.conv.problem import Lowering, Problem
 from jops.lowerings.stages import staged
 from jops.shapes.arguments import choice
@@ -19,7 +29,7 @@ _MOST_ELEMENTS_UNSTAGED = 2**19
 
 LOWERINGS = {
     module.LOWERING.name: module.LOWERING
-    for module in (fft, dft, depthwise, winograd, planar, patches, xla)
+    for module in (fft, dft, depthwise, winograd, planar, patches, elementwise, xla)
 }
 
 
