@@ -25,7 +25,10 @@ def case_for(name, rng, **options):
     options |= {"depthwise": name in DEPTHWISE, "multiplier": 1 if name == "dft" else None}
     while True:
         case = conv_case(rng, **options)
-        if name != "planar" or case[2]["groups"] == 1:
+        _, w, chosen = case
+        if name == "planar" and chosen["groups"] > 1:
+            continue
+        if name != "elementwise" or w[..., 0].size <= 64:
             return case
 
 
@@ -42,7 +45,7 @@ def test_gradients_of_the_definition_as_accelerators_get_them(rng, platform, sam
     check_maps(rng, *conv_case(rng), functools.partial(select.run, forced="xla"), target)
 
 
-@pytest.mark.parametrize("name", ["depthwise", "patches", "winograd"])
+@pytest.mark.parametrize("name", ["depthwise", "elementwise", "patches", "winograd"])
 def test_a_batch_that_its_blocks_do_not_divide(rng, monkeypatch, name):
     def three_at_a_time(self, grid, *_, **__):
         return Blocks(grid, (3, *grid[1:]))
@@ -162,7 +165,7 @@ def test_integers_are_exact(rng, name, x_type, w_type):
 @pytest.mark.parametrize("stride", [1, 2])
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
 def test_a_bad_value_reaches_only_its_windows(rng, name, stride, bad):
-    groups = 32 if name in DEPTHWISE else 1
+    groups = 32 if name in DEPTHWISE else 8 if name == "elementwise" else 1
     x, w = normal(rng, 2, 20, 20, 32), normal(rng, 3, 3, 32 // groups, 32)
     options = {
         "strides": [stride] * 2,

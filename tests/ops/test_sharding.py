@@ -160,7 +160,9 @@ class TestFaultsOfStockXla:
         with jax.set_mesh(mesh_of(kind)):
             assert flat(grad(jax.device_put(row([0, 1, 2, 3]), P(None, "a")))) == [0, 1, 1, 1]
 
-    @pytest.mark.parametrize("name", [None, "xla", "patches", "depthwise", "winograd", "fft"])
+    @pytest.mark.parametrize(
+        "name", [None, "xla", "patches", "depthwise", "elementwise", "winograd", "fft"]
+    )
     def test_dilating_and_cropping_a_sharded_axis(self, kind, name):
         with jax.set_mesh(mesh_of(kind)):
             x = jax.device_put(row([1, 2]), P(None, "a"))

@@ -88,7 +88,7 @@ def test_symbolic_values_by_hand():
     assert up.shape == (b, 2 * n, 1)
 
 
-@pytest.mark.parametrize("name", ["winograd", "patches", "depthwise", "fft"])
+@pytest.mark.parametrize("name", ["winograd", "patches", "depthwise", "elementwise", "fft"])
 def test_each_lowering_takes_a_symbolic_batch(rng, name):
     x, w, dy = normal(rng, 3, 9, 8, 4), normal(rng, 3, 3, 1, 4), normal(rng, 3, 4, 6, 4)
     options = {"strides": (2, 1), "padding": [(0, 0)] * 2, "dilation": (1, 1), "groups": 4}

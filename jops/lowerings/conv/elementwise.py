@@ -16,7 +16,7 @@ from jops.shapes.geometry import ConvGeometry, Map
 from jops.shapes.sizes import ceil_div
 from jops.shapes.window import Window
 
-_MOST_TERMS = 96
+_MOST_TERMS = 64
 
 
 def _terms(g: ConvGeometry) -> int:
@@ -60,7 +60,7 @@ def kernel_grad(x: jax.Array, dy: jax.Array, problem: Problem) -> jax.Array:
     )
 
     def per_output_channel() -> jax.Array:
-        rows = x.reshape(-1, g.groups, g.group_in).swapaxes(1, 2)
+        rows = x.reshape(*x.shape[:-1], g.groups, g.group_in).swapaxes(-1, -2)
         return jnp.broadcast_to(rows[..., None], (*rows.shape, g.group_out))
 
     repeated = staged(per_output_channel).reshape(depthwise.geometry.shape("x"))
