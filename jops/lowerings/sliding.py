@@ -51,7 +51,7 @@ def is_ragged(shape: Shape, windows: Sequence[PoolAxis]) -> bool:
 
 
 def has_many_masks(shape: Shape, windows: Sequence[Window]) -> bool:
-    """Whether it repays it by reading all taps from one address, with no test for padding."""
+    """Whether `in_lines` repays its copy because no tap then tests for padding."""
     return _can_copy(shape, windows) and _repays_copy(
         shape, windows, _READS_PER_MASK * shape[-1] / _LANES
     )

@@ -97,6 +97,15 @@ def test_a_small_job_with_huge_steps(rng, channels, dilation):
     assert dx.shape == x.shape
 
 
+def test_a_small_pool_with_huge_steps(rng):
+    # Only the middle tap of each window is in the data.
+    x = normal(rng, 1, 4, 4, 2)
+    pool = functools.partial(jops.sum_pool, window=3, strides=1, dilation=10**6, padding=10**6)
+    y, pullback = jax.vjp(pool, x)
+    np.testing.assert_array_equal(y, x)
+    np.testing.assert_array_equal(pullback(y)[0], x)
+
+
 @pytest.mark.parametrize("name", [None, "depthwise", "patches"])
 @pytest.mark.parametrize(
     ("sizes", "window", "stride"),

@@ -31,7 +31,11 @@ def _suits_reduce_window(g: PoolGeometry, shape: Shape) -> bool:
     overlaps = any(
         w.stride < w.size and n > 1 for w, n in zip(windows, g.out_sizes, strict=True)
     )
-    if not overlaps or taps > _MOST_TAPS:
+    # Its gradient stores the padding.
+    padded = math.prod(
+        n + max(w.low, 0) + max(w.high, 0) for w, n in zip(windows, g.sizes, strict=True)
+    )
+    if not overlaps or taps > _MOST_TAPS or padded > 3 * math.prod(g.sizes):
         return False
     if taps not in g.taps or channels < 4:
         return math.prod(shape) * taps <= _MOST_READS_IN_ANY_FORM
