@@ -88,16 +88,22 @@ def line_starts(
     return [*starts[:-1], starts[-1] * channels]
 
 
+def slices(windows: Sequence[Window], sizes: Shape, taps: Sequence[int]) -> list[slice]:
+    """As `sources`, with the padding in place."""
+    starts = [tap * window.dilation for tap, window in zip(taps, windows, strict=True)]
+    return [
+        slice(start, start + (window.output_size(n) - 1) * window.stride + 1, window.stride)
+        for start, window, n in zip(starts, windows, sizes, strict=True)
+    ]
+
+
 def in_lines(x: jax.Array, windows: Sequence[Any], fill: Any = 0) -> Term:
     """As `in_rows`, but from `padded_lines`."""
     lines = padded_lines(x, windows, fill)
 
     def read(taps: Sequence[int]) -> jax.Array:
-        starts = [tap * window.dilation for tap, window in zip(taps, windows, strict=True)]
-        limits = [
-            start + (window.output_size(n) - 1) * window.stride + 1
-            for start, window, n in zip(starts, windows, x.shape[1:], strict=False)
-        ]
+        parts = slices(windows, x.shape[1:-1], taps)
+        starts, limits = [part.start for part in parts], [part.stop for part in parts]
         starts[-1] *= x.shape[-1]
         limits[-1] *= x.shape[-1]
         strides = [window.stride for window in windows]

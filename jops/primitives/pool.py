@@ -43,13 +43,7 @@ def _define(name: str, *, pools: bool = True, dtype: Any = None) -> Primitive:
             return problem.pick(*operands)
         if name == "place" and is_inexact(out_dtype):
             operands = (operands[0].astype(sum_dtype(out_dtype)), operands[1])
-        lowering = select.pick(
-            geometry,
-            operands[0].shape,
-            target,
-            implementation,
-            reduces=name not in ("winners", "place"),
-        )
+        lowering = select.pick(name, geometry, operands[0].shape, target, implementation)
         return getattr(lowering, name)(*operands, geometry).astype(out_dtype)
 
     primitive = define(f"pool_{name}", result, lower)

@@ -68,11 +68,11 @@ def _pool(eqn: JaxprEqn) -> Work:
     batch, *_, channels = shape = shape_of(eqn.invars[0])
     taps = () if eqn.primitive in (pool.pick_p, pool.place_p) else g.taps
     target, forced = Target(jax.default_backend()), eqn.params["implementation"]
-    reduces = eqn.primitive in (pool.total_p, pool.spread_p, pool.maximum_p)
+    algorithm = eqn.primitive.name.rpartition("_")[2]
     return Work(
         eqn=eqn,
         flops=math.prod((batch, channels, *g.out_sizes, *taps)),
-        lowering=pool_select.pick(g, shape, target, forced, reduces=reduces).name,
+        lowering=pool_select.pick(algorithm, g, shape, target, forced).name,
         windows=g.windows,
         sizes=g.out_sizes if transposed else g.sizes,
         out_sizes=g.sizes if transposed else g.out_sizes,

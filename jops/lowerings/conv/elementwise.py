@@ -32,11 +32,7 @@ def forward(x: jax.Array, w: jax.Array, problem: Problem) -> jax.Array:
 
     def term(indices: Sequence[int]) -> jax.Array:
         *taps, channel = indices
-        read = [
-            slice(tap * v.dilation, tap * v.dilation + (n - 1) * v.stride + 1, v.stride)
-            for tap, v, n in zip(taps, g.windows, g.out_sizes, strict=True)
-        ]
-        values = x[:, *read, :, channel : channel + 1]
+        values = x[:, *sliding.slices(g.windows, g.sizes, taps), :, channel : channel + 1]
         return values * jnp.broadcast_to(w[*indices], (*values.shape[:-1], g.group_out))
 
     every = itertools.product(*map(range, w.shape[:-2]))

@@ -45,9 +45,9 @@ def _suits_reduce_window(g: PoolGeometry, shape: Shape) -> bool:
 
 
 def pick(
-    geometry: PoolGeometry, shape: Shape, target: Target, forced: str | None, *, reduces: bool
+    algorithm: str, geometry: PoolGeometry, shape: Shape, target: Target, forced: str | None
 ) -> Lowering:
-    """`shape` is the first operand's. `reduces` holds for the maps that use no winners."""
+    """The lowering to take `algorithm` from, for a first operand of `shape`."""
     uneven = any(isinstance(window, Bins) for window in geometry.windows)
     if forced == "gathered" or (forced is None and uneven):
         return gathered.LOWERING
@@ -57,5 +57,6 @@ def pick(
         return dataclasses.replace(
             reduce_window.LOWERING, maximum=reduce_window.maximum_with_nans
         )
+    reduces = algorithm in ("total", "spread", "maximum")
     suits = reduces and _suits_reduce_window(geometry, shape)
     return reduce_window.LOWERING if suits else gathered.LOWERING
