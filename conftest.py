@@ -1,6 +1,7 @@
 """Settings for the tests and for the examples in docstrings."""
 
 import importlib
+import os
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ from hypothesis import HealthCheck, Phase, settings
 
 import jops
 
+os.environ["KERAS_BACKEND"] = "jax"
 jax.config.update("jax_num_cpu_devices", 4)
 # Accelerators would otherwise multiply float32 at a lower precision.
 if jax.default_backend() != "cpu":

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import jax
 from jax.experimental.xla_metadata import set_xla_metadata
+from jax.extend.core import Jaxpr
 
 
 def staged(stage: Callable[[], jax.Array]) -> jax.Array:
@@ -15,6 +16,7 @@ def staged(stage: Callable[[], jax.Array]) -> jax.Array:
     across a call that it may not inline.
     """
     traced = jax.make_jaxpr(stage)()
+    program = traced if isinstance(traced, Jaxpr) else traced.jaxpr
     (result,) = traced.out_avals
 
     # At the boundary, XLA may move an axis of size 1 in memory, and copy the array.
@@ -25,7 +27,7 @@ def staged(stage: Callable[[], jax.Array]) -> jax.Array:
             next(given).reshape(x.shape) if isinstance(x, jax.Array) else x
             for x in traced.consts
         ]
-        return _squeezed(jax.core.eval_jaxpr(traced.jaxpr, arrays)[0])
+        return _squeezed(jax.core.eval_jaxpr(program, arrays)[0])
 
     inputs = [_squeezed(x) for x in traced.consts if isinstance(x, jax.Array)]
     return set_xla_metadata(run(*inputs), inlineable="false").reshape(result.shape)

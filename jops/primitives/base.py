@@ -79,6 +79,17 @@ def define(
     return primitive
 
 
+def define_batching(primitive: Primitive, rule: Callable[..., tuple[Any, Any]]) -> None:
+    """`rule(operands, axes, **params)` is called only if some operand is mapped."""
+
+    def batch(_: Any, operands: Any, axes: Any, **params: Any) -> tuple[Any, Any]:
+        if all(axis is None for axis in axes):
+            return primitive.bind(*operands, **params), None
+        return rule(operands, axes, **params)
+
+    batching.fancy_primitive_batchers[primitive] = batch
+
+
 def mapped_size(operands: tuple[jax.Array, ...], axes: tuple[int | None, ...]) -> int:
     return next(x.shape[a] for x, a in zip(operands, axes, strict=True) if a is not None)
 

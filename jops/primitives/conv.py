@@ -2,17 +2,20 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
+from jax.ad_checkpoint import Saveable
 from jax.core import ShapedArray
-from jax.interpreters import ad, batching
+from jax.extend.core import JaxprEqn, Var
+from jax.interpreters import ad, partial_eval
 
-from jops.lowerings.conv import select
+from jops.lowerings.conv import select, xla
 from jops.lowerings.conv.problem import Problem
 from jops.lowerings.target import Target
-from jops.primitives.base import define, mapped_size, merged, unmerged
+from jops.primitives.base import define, define_batching, mapped_size, merged, unmerged
 from jops.shapes.geometry import ConvGeometry, Map
 from jops.shapes.layout import Shape
 
@@ -85,11 +88,44 @@ def _batch(
     return unmerged(result, last, size, g.shape(map.result)[-1])
 
 
+def _remat(
+    map: Map,
+    policy: Callable[..., Any],
+    unknown: Sequence[bool],
+    available: Sequence[bool],
+    eqn: JaxprEqn,
+) -> tuple[Any, ...]:
+    """Saves the result wherever a policy, such as `dots_saveable`, would save lax's.
+
+    It gives the equations of the forward and the backward pass, whether the result is
+    unknown in the first and available in the second, and the operands to save.
+    """
+    needed = [
+        operand
+        for operand, there in zip(eqn.invars, available, strict=True)
+        if isinstance(operand, Var) and not there
+    ]
+    if any(unknown):
+        return None, eqn, [True], [True], needed
+    g = eqn.params["geometry"]
+    definition = jax.make_jaxpr(
+        functools.partial(xla.LOWERING, problem=Problem(map, g, Target("cpu"), g.sum_dtype))
+    )(*(jax.ShapeDtypeStruct(g.shape(name), g.dtype) for name in map.operands))
+    stock = next(e for e in definition.eqns if e.primitive is jax.lax.conv_general_dilated_p)
+    answers = (
+        policy(e.primitive, *(v.aval for v in e.invars), **e.params) for e in (eqn, stock)
+    )
+    if any(answer is True or answer is Saveable for answer in answers):
+        return eqn, None, [False], [False], []
+    return eqn, eqn, [False], [True], needed
+
+
 def _define(map: Map) -> Any:
     name = "conv" if map is Map.FORWARD else f"conv_{map.name.lower()}"
     primitive = define(name, functools.partial(_result, map), functools.partial(_lower, map))
     ad.defbilinear(primitive, *(functools.partial(_transpose, map, i) for i in (0, 1)))
-    batching.primitive_batchers[primitive] = functools.partial(_batch, map)
+    define_batching(primitive, functools.partial(_batch, map))
+    partial_eval.partial_eval_jaxpr_custom_rules[primitive] = functools.partial(_remat, map)
     return primitive
 
 

@@ -12,11 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching
+from jax.interpreters import ad
 
+from jops.lowerings.edges import apart_from_padding
 from jops.lowerings.pool import problem, select
 from jops.lowerings.target import Target
-from jops.primitives.base import define, mapped_size, merged, unmerged
+from jops.primitives.base import define, define_batching, mapped_size, merged, unmerged
 from jops.shapes.dtypes import is_inexact, sum_dtype
 from jops.shapes.geometry import PoolGeometry
 from jops.shapes.layout import Shape
@@ -44,10 +45,12 @@ def _define(name: str, *, pools: bool = True, dtype: Any = None) -> Primitive:
         if name == "place" and is_inexact(out_dtype):
             operands = (operands[0].astype(sum_dtype(out_dtype)), operands[1])
         lowering = select.pick(name, geometry, operands[0].shape, target, implementation)
+        if lowering.name == "reduce_window":
+            operands = (apart_from_padding(operands[0], target.platform), *operands[1:])
         return getattr(lowering, name)(*operands, geometry).astype(out_dtype)
 
     primitive = define(f"pool_{name}", result, lower)
-    batching.primitive_batchers[primitive] = functools.partial(_batch, primitive)
+    define_batching(primitive, functools.partial(_batch, primitive))
     return primitive
 
 

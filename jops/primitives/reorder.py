@@ -12,58 +12,62 @@ import jax
 import numpy as np
 from jax.core import ShapedArray
 from jax.experimental.layout import Layout, with_layout_constraint
-from jax.interpreters import ad, batching
+from jax.interpreters import ad
 
 from jops.lowerings.target import Target
-from jops.primitives.base import define
+from jops.primitives.base import define, define_batching
 from jops.shapes.layout import Shape
 
 
-def inverse(axes: Shape) -> Shape:
-    return tuple(np.argsort(axes).tolist())
+def inverse(permutation: Shape) -> Shape:
+    return tuple(np.argsort(permutation).tolist())
 
 
-def _result(x: ShapedArray, *, axes: Shape, alone: bool) -> tuple[Shape, np.dtype]:
-    return tuple(x.shape[axis] for axis in axes), x.dtype
+def _result(x: ShapedArray, *, permutation: Shape, pin_layout: bool) -> tuple[Shape, np.dtype]:
+    return tuple(x.shape[axis] for axis in permutation), x.dtype
 
 
-def _lower(x: jax.Array, *, target: Target, axes: Shape, alone: bool) -> jax.Array:
+def _lower(x: jax.Array, *, target: Target, permutation: Shape, pin_layout: bool) -> jax.Array:
     # A constraint cannot be exported, and older partitioners gather its operand.
-    if not alone or target != Target("cpu", one_device=True, exported=False):
-        return x.transpose(axes)
+    if not pin_layout or target != Target("cpu", one_device=True, exported=False):
+        return x.transpose(permutation)
     row_major = Layout(tuple(range(x.ndim)))
     return with_layout_constraint(
-        with_layout_constraint(x, row_major).transpose(axes), row_major
+        with_layout_constraint(x, row_major).transpose(permutation), row_major
     )
 
 
-def _jvp(primals: Any, tangents: Any, *, axes: Shape, alone: bool) -> tuple[Any, Any]:
+def _jvp(
+    primals: Any, tangents: Any, *, permutation: Shape, pin_layout: bool
+) -> tuple[Any, Any]:
     (x,), (tangent,) = primals, tangents
-    bind = functools.partial(_primitive.bind, axes=axes, alone=True)
+    bind = functools.partial(_primitive.bind, permutation=permutation, pin_layout=True)
     return bind(x), bind(ad.instantiate_zeros(tangent))
 
 
-def _transpose(cotangent: Any, _: Any, *, axes: Shape, alone: bool) -> list[Any]:
+def _transpose(cotangent: Any, _: Any, *, permutation: Shape, pin_layout: bool) -> list[Any]:
     if isinstance(cotangent, ad.Zero):
         return [None]
-    return [_primitive.bind(cotangent, axes=inverse(axes), alone=alone)]
+    return [_primitive.bind(cotangent, permutation=inverse(permutation), pin_layout=pin_layout)]
 
 
-def _batch(operands: Any, mapped: Any, *, axes: Shape, alone: bool) -> tuple[jax.Array, int]:
+def _batch(
+    operands: Any, mapped: Any, *, permutation: Shape, pin_layout: bool
+) -> tuple[jax.Array, int]:
     (x,), (at,) = operands, mapped
-    shifted = (at, *(axis + (axis >= at) for axis in axes))
-    return _primitive.bind(x, axes=shifted, alone=alone), 0
+    shifted = (at, *(axis + (axis >= at) for axis in permutation))
+    return _primitive.bind(x, permutation=shifted, pin_layout=pin_layout), 0
 
 
 _primitive = define("reorder", _result, _lower)
 ad.primitive_jvps[_primitive] = _jvp
 ad.primitive_transposes[_primitive] = _transpose
-batching.primitive_batchers[_primitive] = _batch
+define_batching(_primitive, _batch)
 
 
-def reorder(x: jax.Array, axes: Shape) -> jax.Array:
-    moves_rows = axes[-1] == x.ndim - 1 or 1 in (x.shape[-1], x.shape[axes[-1]])
+def reorder(x: jax.Array, permutation: Shape) -> jax.Array:
+    moves_rows = permutation[-1] == x.ndim - 1 or 1 in (x.shape[-1], x.shape[permutation[-1]])
     # The primitive has no rule for explicit sharding.
     if moves_rows or jax.typeof(x).sharding.mesh.explicit_axes:
-        return x.transpose(axes)
-    return _primitive.bind(x, axes=axes, alone=False)
+        return x.transpose(permutation)
+    return _primitive.bind(x, permutation=permutation, pin_layout=False)

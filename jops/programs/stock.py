@@ -1,20 +1,24 @@
 """Stock JAX's convolutions and pooling windows, and what replaces each."""
 
 import functools
+import math
+import weakref
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import JaxprEqn, Literal, Var
+from jax.extend.core import JaxprEqn
+from jax.extend.core.primitives import convert_element_type_p
 
 from jops.ops import general
 from jops.ops.pool import max_pool, min_pool, sum_pool
 from jops.primitives.reorder import inverse, reorder
 from jops.shapes.dtypes import is_complex, is_inexact
 from jops.shapes.layout import MAX_SPATIAL_RANK
+from jops.shapes.sizes import MAX_INDEX, surely_less
 from jops.shapes.window import Window
 
 
@@ -34,12 +38,41 @@ _POOL_DERIVATIVES = ("select_and_scatter_add", "select_and_gather_add")
 NAMES = (CONVOLUTION, "reduce_window", *_POOLS, *_POOL_DERIVATIVES)
 
 
-def windows(eqn: JaxprEqn) -> dict[int, Window]:
+class Op(NamedTuple):
+    """One use of a stock primitive, with the abstract values of its arrays."""
+
+    name: str
+    params: Mapping[str, Any]
+    operands: tuple[Any, ...]
+    result: Any
+
+    @classmethod
+    def of(cls, eqn: JaxprEqn) -> "Op":
+        operands = tuple(each.aval for each in eqn.invars)
+        return cls(eqn.primitive.name, eqn.params, operands, eqn.outvars[0].aval)
+
+
+class Pad(NamedTuple):
+    """Zeros put around and between the cells of an array, which it does not keep alive."""
+
+    result: weakref.ref[Any]
+    source: weakref.ref[Any]
+    config: Sequence[tuple[int, int, int]]
+
+    @classmethod
+    def of(cls, result: Any, source: Any, fill: Any, config: Any) -> "Pad | None":
+        if not isinstance(source, jax.Array) or isinstance(fill, jax.core.Tracer):
+            return None
+        is_linear = is_inexact(source.dtype) and 0 not in source.shape and np.asarray(fill) == 0
+        return cls(weakref.ref(result), weakref.ref(source), config) if is_linear else None
+
+
+def windows(op: Op) -> dict[int, Window]:
     """The window along each axis of the first operand that one slides along."""
-    p = eqn.params
-    if eqn.primitive.name == CONVOLUTION:
+    p = op.params
+    if op.name == CONVOLUTION:
         lhs, rhs, _ = p["dimension_numbers"]
-        taps = [eqn.invars[1].aval.shape[axis] for axis in rhs[2:]]  # type: ignore[attr-defined]
+        taps = [op.operands[1].shape[axis] for axis in rhs[2:]]
         each = zip(
             lhs[2:], taps, p["window_strides"], p["rhs_dilation"], p["padding"], strict=True
         )
@@ -51,64 +84,62 @@ def windows(eqn: JaxprEqn) -> dict[int, Window]:
     return {axis: w for axis, w in enumerate(every_window) if w != Window(1)}
 
 
-def refusal(eqn: JaxprEqn) -> str | None:
-    """Why an equation of one of these primitives is left as it is."""
-    name = eqn.primitive.name
-    avals: list[Any] = [each.aval for each in (*eqn.invars, *eqn.outvars)]
-    if name == CONVOLUTION:
-        return general.refusal(*avals)
-    if name == "reduce_window":
+def refusal(op: Op) -> str | None:
+    """Why an op is left as it is."""
+    if op.name == "reduce_window":
         return "it reduces with a function or initial value of its own"
-    if name == "select_and_gather_add" and max(eqn.params["base_dilation"]) > 1:
+    if op.name == CONVOLUTION:
+        return general.refusal(op.operands[0], op.operands[1], op.result)
+    if op.name == "select_and_gather_add" and max(op.params["base_dilation"]) > 1:
         return "it is a derivative over a dilated input"
-    if any(0 in each.shape for each in avals):
+    if any(0 in each.shape for each in (*op.operands, op.result)):
         return "its operand or result is empty"
-    if not 1 <= len(windows(eqn)) <= MAX_SPATIAL_RANK:
-        return f"its window slides along {len(windows(eqn))} axes"
-    if name != "reduce_window_sum" and is_complex(avals[0].dtype):
+    if not 1 <= len(windows(op)) <= MAX_SPATIAL_RANK:
+        return f"its window slides along {len(windows(op))} axes"
+    if op.name != "reduce_window_sum" and is_complex(op.result.dtype):
         return "it orders complex numbers"
+    if any(surely_less(MAX_INDEX, math.prod(each.shape)) for each in op.operands):
+        return "its cells may not fit int32 indices"
     return None
 
 
-def replacement(
-    eqn: JaxprEqn, producers: Mapping[Var, JaxprEqn]
-) -> tuple[Callable[..., jax.Array], Sequence[Any]]:
-    """A function that gives the equation's result, and the variables that it takes."""
-    name = eqn.primitive.name
-    if name == CONVOLUTION:
-        return functools.partial(general.conv_general_dilated, **eqn.params), eqn.invars
-    sliding, gaps = windows(eqn), eqn.params.get("base_dilation", ())
+def replace(op: Op, args: Sequence[Any], pad: Pad | None) -> jax.Array:
+    """The op's result, by jops. `pad` is the op just before it, if that was one."""
+    result = _replacement(op, args, pad)
+    if not op.result.weak_type:
+        return result
+    return convert_element_type_p.bind(
+        result, new_dtype=result.dtype, weak_type=True, sharding=None
+    )
+
+
+def _replacement(op: Op, args: Sequence[Any], pad: Pad | None) -> jax.Array:
+    if op.name == CONVOLUTION:
+        return general.conv_general_dilated(*args, **op.params)
+    sliding, gaps = windows(op), op.params.get("base_dilation", ())
+    x = jnp.asarray(args[-1])
     if max(gaps, default=1) > 1:
-        return functools.partial(_over_dilated, _POOLS[name], sliding, gaps), eqn.invars
-    if name == "reduce_window_sum":
-        (operand,) = eqn.invars
-        pad = None if isinstance(operand, Literal) else producers.get(operand)
-        if pad and (strided := _windows_before_transposition(pad, sliding)):
-            total = functools.partial(_pooled, _sum, strided)
-            return functools.partial(_transposed, total, eqn.outvars[0].aval), pad.invars[:1]
-        return functools.partial(_pooled, _sum, sliding), eqn.invars
-    smallest = name == "reduce_window_min" or eqn.params.get("select_prim") is lax.le_p
+        return _over_dilated(_POOLS[op.name], sliding, gaps, x)
+    if op.name == "reduce_window_sum":
+        source = pad.source() if pad and pad.result() is args[0] else None
+        if pad and source is not None and (strided := _before_transposition(pad, sliding)):
+            return _transposed(functools.partial(_pooled, _sum, strided), op.result, source)
+        return _pooled(_sum, sliding, x)
+    smallest = op.name == "reduce_window_min" or op.params.get("select_prim") is lax.le_p
     pool = functools.partial(_pooled, min_pool if smallest else max_pool, sliding)
-    if name == "select_and_scatter_add":
-        return lambda dy, x: jax.vjp(pool, x)[1](dy)[0], eqn.invars
-    if name == "select_and_gather_add":
-        return lambda dx, x: jax.jvp(pool, (x,), (dx,))[1], eqn.invars
-    return pool, eqn.invars
+    if op.name == "select_and_scatter_add":
+        return jax.vjp(pool, x)[1](args[0])[0]
+    if op.name == "select_and_gather_add":
+        return jax.jvp(pool, (x,), (args[0],))[1]
+    return pool(x)
 
 
-def _windows_before_transposition(
-    pad: JaxprEqn, sliding: dict[int, Window]
-) -> dict[int, Window] | None:
+def _before_transposition(pad: Pad, sliding: dict[int, Window]) -> dict[int, Window] | None:
     """JAX writes a sum pool's gradient as a sum pool of the cotangent with zeros put in."""
-    if pad.primitive.name != "pad":
-        return None
-    source, fill = pad.invars
-    if not (isinstance(fill, Literal) and fill.val == 0 and is_inexact(fill.aval.dtype)):  # type: ignore[attr-defined]
-        return None
     strided = {}
-    for axis, (low, high, interior) in enumerate(pad.params["padding_config"]):
+    for axis, (low, high, interior) in enumerate(pad.config):
         w = sliding.get(axis, Window(1))
-        if w != Window(w.size, dilation=w.dilation) or source.aval.shape[axis] == 0:  # type: ignore[attr-defined]
+        if w != Window(w.size, dilation=w.dilation):
             return None
         original = Window(w.size, interior + 1, w.dilation, w.span - 1 - low, w.span - 1 - high)
         if original != Window(1):

@@ -5,15 +5,16 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import Jaxpr, Literal, jaxprs_in_params
+from jax.extend.core import Jaxpr, Literal
 
 from jops.ops import dispatch
 from jops.programs import field, stock
-from jops.programs.accelerate import ENTERED
-from jops.programs.field import Field
+from jops.programs.abstract_call import trace
+from jops.programs.field import Field, Mark
+from jops.programs.interception import ENTERED, LOOPS
+from jops.programs.jaxprs import inner_programs, is_jops_call, shape_of
 from jops.programs.rows import Place, describe
 from jops.programs.table import Row, Summary
-from jops.programs.tracing import is_jops_call, trace
 from jops.shapes.errors import ShapeError
 
 
@@ -32,14 +33,14 @@ def summary(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Summary:
         [('conv', (1, 8, 8, 16), (3, 3)), ('max_pool', (1, 4, 4, 16), (4, 4))]
     """
     try:
-        jaxpr = trace(fn, args, kwargs).program.jaxpr
+        jaxpr = trace(fn, args, kwargs)
     except ShapeError as error:
         calls = _calls_before_failure(fn, args, kwargs)
         after = f", after {calls[-1]}" if calls else ""
         error.args = (f"In op {len(calls) + 1}{after}: {error}",)
         raise
     rows: list[Row] = []
-    _walk(jaxpr, [Field()] * len(jaxpr.invars), Place(), rows)
+    _walk(jaxpr, [], Place(), rows)
     return Summary(tuple(rows))
 
 
@@ -53,36 +54,29 @@ def _calls_before_failure(fn: Any, args: Any, kwargs: Any) -> list[str]:
     return calls
 
 
-def _walk(
-    jaxpr: Jaxpr, inputs: Sequence[Field | None], place: Place, rows: list[Row]
-) -> list[Field | None]:
+def _walk(jaxpr: Jaxpr, inputs: Sequence[Field], place: Place, rows: list[Row]) -> list[Field]:
     """Adds the program's rows, and gives the fields of its outputs."""
-    fields = dict(zip(jaxpr.invars, inputs, strict=True))
+    # The operands that a call or a branch does not pass on come first.
+    given = zip(jaxpr.invars[::-1], inputs[::-1], strict=False)
+    fields = {v: each for v, each in given if len(each) == len(shape_of(v))}
 
-    def read(variables: Sequence[Any]) -> list[Field | None]:
-        return [
-            Field() if isinstance(v, Literal) else fields.get(v, Field()) for v in variables
-        ]
+    def read(variables: Sequence[Any]) -> list[Field]:
+        known = (None if isinstance(v, Literal) else fields.get(v) for v in variables)
+        return [each or field.filled(v) for each, v in zip(known, variables, strict=True)]
 
     for eqn in jaxpr.eqns:
-        here, operands = place.at(eqn), read(eqn.invars)
-        results = [field.widest(operands)] * len(eqn.outvars)
-        if is_jops_call(eqn) or eqn.primitive.name in stock.NAMES:
+        name, here, operands = eqn.primitive.name, place.at(eqn), read(eqn.invars)
+        results = [field.filled(v, Mark.UNKNOWN) for v in eqn.outvars]
+        if is_jops_call(eqn.primitive, eqn.params) or name in stock.NAMES:
             added, seen = describe(eqn, operands, here)
             rows += added
-            results = [seen] * len(eqn.outvars)
-        elif programs := list(jaxprs_in_params(eqn.params)):
-            count, outputs = len(rows), []
-            for inner in programs:
-                aligned = ([Field()] * len(inner.invars) + operands)[len(operands) :]
-                outputs.append(_walk(inner, aligned, here.inside(eqn), rows))
-            if len(rows) > count:
-                # A loop's result has been through its body an unknown number of times.
-                once = eqn.primitive.name in set(ENTERED) - {"scan", "while"}
-                results = (
-                    list(map(field.widest, zip(*outputs, strict=True)))
-                    if once
-                    else [None] * len(results)
-                )
+            results = [seen if len(seen) == len(each) else each for each in results]
+        elif programs := list(inner_programs(eqn)):
+            outputs = [_walk(inner, operands, here.inside(eqn), rows) for inner in programs]
+            # A loop's result has been through its body an unknown number of times.
+            if name in ENTERED and name not in LOOPS:
+                results = list(map(field.widest, zip(*outputs, strict=True)))
+        else:
+            results = [field.through_equation(eqn, operands, v) for v in eqn.outvars]
         fields.update(zip(eqn.outvars, results, strict=True))
     return read(jaxpr.outvars)

@@ -3,10 +3,9 @@
 import dataclasses
 import math
 from collections.abc import Iterator
-from typing import Any
 
 import jax
-from jax.extend.core import JaxprEqn, jaxprs_in_params
+from jax.extend.core import JaxprEqn
 
 from jops.lowerings.conv import select as conv_select
 from jops.lowerings.conv.problem import Problem
@@ -14,23 +13,27 @@ from jops.lowerings.pool import select as pool_select
 from jops.lowerings.target import Target
 from jops.primitives import conv, pool
 from jops.programs import stock
+from jops.programs.jaxprs import inner_programs, shape_of
 from jops.shapes.geometry import Map
 from jops.shapes.layout import Shape
-from jops.shapes.window import PoolAxis, Window
+from jops.shapes.window import PoolAxis
 
 _MAPS = {primitive: map for map, primitive in conv.PRIMITIVES.items()}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Work:
-    """`windows` take spatial `sizes` to `out_sizes`; they are empty if nothing slides."""
+    """`windows` slide over spatial `sizes`; they are empty if nothing slides.
+
+    For a stock op, `axes` has where each of them is in its operand and in its result.
+    """
 
     eqn: JaxprEqn
     flops: int
     lowering: str
     windows: tuple[PoolAxis, ...] = ()
     sizes: Shape = ()
-    out_sizes: Shape = ()
+    axes: tuple[tuple[int, int], ...] = ()
     transposed: bool = False
 
 
@@ -43,7 +46,7 @@ def within(eqn: JaxprEqn) -> Iterator[Work]:
     elif eqn.primitive.name in stock.NAMES:
         yield _stock(eqn)
     else:
-        for program in jaxprs_in_params(eqn.params):
+        for program in inner_programs(eqn):
             for inner in program.eqns:
                 yield from within(inner)
 
@@ -58,7 +61,6 @@ def _convolution(eqn: JaxprEqn) -> Work:
         lowering=conv_select.pick(problem, eqn.params["implementation"]).name,
         windows=() if map is Map.KERNEL_GRAD else g.windows,
         sizes=g.out_sizes if transposed else g.sizes,
-        out_sizes=g.sizes if transposed else g.out_sizes,
         transposed=transposed,
     )
 
@@ -75,18 +77,18 @@ def _pool(eqn: JaxprEqn) -> Work:
         lowering=pool_select.pick(algorithm, g, shape, target, forced).name,
         windows=g.windows,
         sizes=g.out_sizes if transposed else g.sizes,
-        out_sizes=g.sizes if transposed else g.out_sizes,
         transposed=transposed,
     )
 
 
 def _stock(eqn: JaxprEqn) -> Work:
     x, y = shape_of(eqn.invars[0]), shape_of(eqn.outvars[0])
-    windows = dict(sorted(stock.windows(eqn).items()))
+    windows = dict(sorted(stock.windows(stock.Op.of(eqn)).items()))
     flops = math.prod((*y, *(window.size for window in windows.values())))
-    gaps = eqn.params.get("base_dilation", ())
+    gaps, targets = eqn.params.get("base_dilation", ()), {axis: axis for axis in windows}
     if eqn.primitive.name == stock.CONVOLUTION:
-        gaps, (_, rhs, _) = eqn.params["lhs_dilation"], eqn.params["dimension_numbers"]
+        gaps, (lhs, rhs, out) = eqn.params["lhs_dilation"], eqn.params["dimension_numbers"]
+        targets = dict(zip(lhs, out, strict=True))
         flops *= 2 * shape_of(eqn.invars[1])[rhs[1]]
     if max(gaps, default=1) > 1 or eqn.primitive.name.startswith("select"):
         windows = {}
@@ -97,9 +99,5 @@ def _stock(eqn: JaxprEqn) -> Work:
         lowering="xla",
         windows=tuple(windows.values()),
         sizes=sizes,
-        out_sizes=tuple(map(Window.output_size, windows.values(), sizes)),
+        axes=tuple((axis, targets[axis]) for axis in windows),
     )
-
-
-def shape_of(variable: Any) -> Shape:
-    return variable.aval.shape

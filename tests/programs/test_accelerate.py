@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 
 import jax
@@ -308,3 +309,131 @@ def test_equinox(operands):
         oracle.assert_close, eqx.filter_jit(jops.accelerate(step))(model, x), step(model, x)
     )
     assert not stock_ops(jops.accelerate(model), x)
+
+
+def test_a_function_keeps_its_arguments_and_results(operands):
+    @dataclasses.dataclass
+    class Result:
+        y: jax.Array
+
+    def model(inputs, log):
+        y = conv(inputs[1], inputs["a"])
+        log.append(y if y.sum() > 0 else -y)
+        return Result(y)
+
+    inputs, log = {1: operands[0], "a": operands[1]}, []
+    oracle.assert_close(jops.accelerate(model)(inputs, log).y, model(inputs, log).y)
+    oracle.assert_close(*log)
+    assert len(jops.summary(lambda inputs: conv(inputs[1], inputs["a"]), inputs).rows) == 1
+
+
+def test_a_callable_pytree_keeps_its_leaves(operands):
+    def gradient(model):
+        return jax.tree.leaves(jax.grad(lambda m: jnp.sin(m(operands[0])).sum())(model))
+
+    model = jax.tree_util.Partial(block, w=operands[1])
+    assert not stock_ops(jops.accelerate(model), operands[0])
+    oracle.assert_close(gradient(jops.accelerate(model)), gradient(model))
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
+class TestRulesOfTheUser:
+    def test_symbolic_zeros(self, operands, wrap):
+        power = jax.custom_jvp(jnp.power)
+
+        @functools.partial(power.defjvp, symbolic_zeros=True)
+        def _(primals, tangents):
+            (a, b), (da, db) = primals, tangents
+            slope = b * a ** (b - 1) * da
+            is_zero = isinstance(db, jax.custom_derivatives.SymbolicZero)
+            return a**b, slope if is_zero else slope + jnp.log(a) * a**b * db
+
+        model = wrap(lambda x, w: power(conv(x, w) / 4, 2.0))
+        actual = gradients(jops.accelerate(model))(*operands)
+        assert np.isfinite(actual[1][1]).all()
+        jax.tree.map(oracle.assert_close, actual, gradients(model)(*operands))
+
+    def test_second_gradient_of_a_closure(self, operands, wrap):
+        x, w = operands
+        fixed = jax.custom_vjp(lambda x: jnp.sin(conv(x, w)))
+        fixed.defvjp(lambda x: (fixed(x), x), lambda x, dy: (conv(dy * x, w),))
+
+        def second(f):
+            return jax.grad(lambda x: (jax.grad(lambda x: (f(x) ** 2).sum())(x) ** 2).sum())(x)
+
+        oracle.assert_close(second(jops.accelerate(wrap(fixed))), second(fixed), 1e-4)
+
+
+def test_an_eager_call_does_not_reuse_the_stock_executable():
+    # Stock sums of bfloat16 stall at 256.
+    total = jax.jit(lambda x: lax.reduce_window(x, 0.0, lax.add, (300,), (1,), "VALID"))
+    x = jnp.ones(301, jnp.bfloat16)
+    before = total(x)
+    assert jops.accelerate(total)(x).tolist() == [300, 300]
+    np.testing.assert_array_equal(total(x), before)
+
+
+def test_dtypes_are_those_of_lax():
+    def model(x):
+        weak = jnp.broadcast_to(jnp.asarray(2.0), (1, 4, 4, 1))
+        small = x.astype(jnp.float8_e4m3fn)
+        wide = conv(small, small.reshape(4, 4, 1, 1), preferred_element_type=np.float32)
+        return pool(weak, -np.inf, lax.max) * x.astype(jnp.bfloat16)[:, :2], wide
+
+    x = jnp.arange(16.0).reshape(1, 4, 4, 1)
+    same = functools.partial(np.testing.assert_array_equal, strict=True)
+    jax.tree.map(same, jops.accelerate(model)(x), model(x))
+    with jax.default_matmul_precision("BF16_BF16_F32"):
+        jax.tree.map(same, jops.accelerate(model)(x), model(x))
+
+
+@pytest.mark.parametrize("where", ["inside", "outside"])
+@pytest.mark.parametrize(("policy", "count"), [("dots_saveable", 1), ("nothing_saveable", 2)])
+def test_remat_saves_what_its_policy_says(operands, where, policy, count):
+    remat = functools.partial(jax.checkpoint, policy=getattr(jax.checkpoint_policies, policy))
+    model = (
+        remat(jops.accelerate(block)) if where == "inside" else jops.accelerate(remat(block))
+    )
+    assert str(jax.make_jaxpr(gradients(model))(*operands)).count("jops_conv[") == count
+    close = functools.partial(oracle.assert_close, tolerance=1e-4)
+    jax.tree.map(close, gradients(model)(*operands), gradients(block)(*operands))
+
+
+@pytest.fixture(params=["remat", "scan", "custom_vjp", "custom_jvp"])
+def coming_default(request):
+    setting = f"jax_{request.param}3"
+    if setting not in jax.config.values:
+        pytest.skip(f"This jax has no {setting}.")
+    before = jax.config.values[setting]
+    jax.config.update(setting, True)
+    yield request.param
+    jax.config.update(setting, before)
+
+
+def test_the_coming_forms_of_transformations(operands, coming_default):
+    if coming_default == "custom_vjp":
+        model = jax.custom_vjp(lambda x, w: conv(x, w))
+        model.defvjp(with_own_vjp.fwd, with_own_vjp.bwd)
+    elif coming_default == "custom_jvp":
+        model = jax.custom_jvp(lambda x, w: conv(x, w))
+        model.defjvp(lambda p, t: (conv(*p), 2 * conv(t[0], p[1]) + conv(p[0], t[1])))
+    else:
+        model = jax.checkpoint(block) if coming_default == "remat" else MODELS["scan"]
+    for function in (model, jax.jit(model)):
+        assert stock_ops(function, *operands)
+        assert not stock_ops(jops.accelerate(function), *operands)
+        assert jops.summary(jops.accelerate(function), *operands).rows
+    if coming_default != "scan":  # That one has no gradient yet.
+        assert not stock_ops(gradients(jops.accelerate(model)), *operands)
+    transform = gradients if coming_default != "scan" else lambda f: f
+    close = functools.partial(oracle.assert_close, tolerance=1e-4)
+    actual = jax.jit(transform(jops.accelerate(model)))(*operands)
+    jax.tree.map(close, actual, jax.jit(transform(model))(*operands))
+
+
+def test_summary_looks_inside_a_primitive_that_is_left(operands):
+    def model(x, w):
+        return lax.custom_linear_solve(lambda x: conv(x, w), x, lambda _, b: b, symmetric=True)
+
+    notes = {row.notes for row in jops.summary(jops.accelerate(model), *operands).rows}
+    assert notes == {("left as stock JAX: it is inside custom_linear_solve",)}

@@ -124,3 +124,59 @@ def test_an_nnx_module_is_left_untouched():
     for each in (net, nnx.eval_shape(build)):
         assert jops.summary(each, spec(1, 5, 5, 1)).rows[0].shapes[-1] == (1, 5, 5, 2)
     assert net.layers[1].var[...].tolist() == [1, 1]
+
+
+def test_nnx_layers_are_named():
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+
+    class Block(nnx.Module):
+        def __init__(self, rngs):
+            self.conv = nnx.Conv(2, 2, (3,), rngs=rngs)
+
+        def __call__(self, x):
+            return jops.max_pool(self.conv(x), (2,))
+
+    class Net(nnx.Module):
+        def __init__(self, rngs):
+            self.stem = jops.nnx.Conv(1, 2, (3,), rngs=rngs)
+            self.blocks = nnx.List([Block(rngs), Block(rngs)])
+
+        def __call__(self, x):
+            return nnx.jit(Block.__call__)(self.blocks[1], self.blocks[0](self.stem(x)))
+
+    net = Net(nnx.Rngs(0))
+    for model in (net, net.__call__, jops.accelerate(net)):
+        scopes = [row.scope for row in jops.summary(model, spec(1, 8, 1)).rows]
+        assert scopes[:4] == ["stem", "blocks.0.conv", "blocks.0", "blocks.1.conv"]
+    assert type(net.stem) is jops.nnx.Conv
+
+
+BETWEEN = {  # What comes between two 3x3 layers, and the second one's field.
+    "nearest": (lambda y: jax.image.resize(jops.max_pool(y, 2), y.shape, "nearest") + y, None),
+    "linear": (
+        lambda y: jnp.concatenate(
+            [jax.image.resize(jops.max_pool(y, 2), y.shape, "linear"), y], -1
+        )[..., :8],
+        None,
+    ),
+    "repeat": (lambda y: jops.max_pool(y, 2).repeat(2, 1).repeat(2, 2) + y, None),
+    "roll": (lambda y: jnp.roll(y, 2, 1) + y, None),
+    "cumulative": (lambda y: y.cumsum(2), None),
+    "mixing rows": (lambda y: jnp.einsum("nhwc,hk->nkwc", y, np.ones((8, 8), "f")), None),
+    "mixing channels": (lambda y: jnp.einsum("nhwc,ck->nhwk", y, np.ones((8, 8), "f")), (5, 5)),
+    "channel norm": (lambda y: y - y.mean(-1, keepdims=True), (5, 5)),
+    "groups": (lambda y: y.reshape(1, 8, 8, 2, 4).swapaxes(3, 4).reshape(y.shape), (5, 5)),
+    "padding": (lambda y: jnp.pad(y, [(0, 0), (1, 1), (2, 0), (0, 0)]), (5, 5)),
+    "swapped axes": (lambda y: jops.max_pool(y, (1, 2), strides=1).swapaxes(1, 2), (6, 5)),
+}
+
+
+@pytest.mark.parametrize("name", BETWEEN)
+def test_a_field_is_right_or_blank(name):
+    between, expected = BETWEEN[name]
+
+    def net(x, w):
+        return jops.conv(between(jops.conv(x, w, padding=1)), w)
+
+    rows = jops.summary(net, spec(1, 8, 8, 8), spec(3, 3, 8, 8)).rows
+    assert rows[-1].receptive_field == expected
