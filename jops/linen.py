@@ -5,6 +5,7 @@ They are the layers of `jops.nnx`, with `features` in place of `in_features` and
 """
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, Literal
 
 import jax
@@ -39,9 +40,21 @@ def _parameters(
     return kernel, layer.param("bias", layer.bias_init, (features,), layer.param_dtype)
 
 
+@conv.in_layer_terms
+def _check_stored(layer: Any, inputs: jax.Array, features: Callable[[int, int], int]) -> None:
+    """Linen would blame the stored kernel for an input in another layout.
+
+    `features` gives the input's channels from the kernel's last two sizes.
+    """
+    if layer.has_variable("params", "kernel"):
+        *_, rows, columns = linen.meta.unbox(layer.get_variable("params", "kernel")).shape
+        conv.check_input(layer, inputs, features(rows, columns))
+
+
 def _convolve(
     layer: Any, inputs: jax.Array, features: int, groups: int, **fused: Any
 ) -> jax.Array:
+    _check_stored(layer, inputs, lambda rows, _: rows * groups)
     channels = conv.channel_shape(conv.input_features(layer, inputs), features, groups)
     return conv.convolve(
         layer, inputs, *_parameters(layer, channels, features), groups, **fused
@@ -68,6 +81,7 @@ class Conv(linen.Conv):
     """
 
     layout: str | None = dataclasses.field(default=None, kw_only=True)
+    implementation: str | None = dataclasses.field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         if self.layout is not None:
@@ -95,9 +109,9 @@ class DepthwiseConv(Conv):  # type: ignore[misc]
     def __call__(self, inputs: jax.Array) -> jax.Array:
         _refuse_hook(self)
         channels = conv.input_features(self, inputs)
-        return _convolve(
-            self, inputs, channels * conv.count(self.multiplier, "multiplier"), channels
-        )
+        multiplier = conv.count(self.multiplier, "multiplier")
+        _check_stored(self, inputs, lambda _, columns: columns // multiplier)
+        return _convolve(self, inputs, channels * multiplier, channels)
 
 
 class FusedConv(Conv):
@@ -126,14 +140,15 @@ class ConvTranspose(linen.ConvTranspose):
     output_padding: PerAxis = 0
     convention: Literal["flax", "torch"] = "flax"
     layout: str | None = None
+    implementation: str | None = None
 
     @linen.compact
     def __call__(self, inputs: jax.Array) -> jax.Array:
+        groups = self.feature_group_count
+        swapped = conv.is_swapped(self.transpose_kernel, self.convention)
+        _check_stored(self, inputs, lambda rows, columns: columns if swapped else rows * groups)
         channels = conv.channel_shape(
-            conv.input_features(self, inputs),
-            self.features,
-            self.feature_group_count,
-            conv.is_swapped(self.transpose_kernel, self.convention),
+            conv.input_features(self, inputs), self.features, groups, swapped
         )
         return conv.convolve_transposed(
             self, inputs, *_parameters(self, channels, self.features)

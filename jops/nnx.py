@@ -2,7 +2,8 @@
 
 They take Flax's arguments and defaults, and make the same parameters from the same
 seed, so a checkpoint moves either way. Each adds `layout`, which describes its input
-and output. The parameters keep Flax's shapes whatever the layout.
+and output, and `implementation`, as in `jops.conv`. The parameters keep Flax's shapes
+whatever those are.
 """
 
 from collections.abc import Callable, Mapping
@@ -90,11 +91,12 @@ class Conv(nnx.Conv):
         kernel_metadata: Mapping[str, Any] = MappingProxyType({}),
         bias_metadata: Mapping[str, Any] = MappingProxyType({}),
         layout: str | None = None,
+        implementation: str | None = None,
     ) -> None:
-        arguments = _arguments(locals(), "layout")
+        arguments = _arguments(locals(), "layout", "implementation")
         conv.channel_shape(in_features, out_features, feature_group_count)
         super().__init__(**arguments)
-        self.layout = layout
+        self.layout, self.implementation = layout, implementation
 
     def __call__(self, inputs: jax.Array, out_sharding: OutSharding = None) -> jax.Array:
         if self.conv_general_dilated is not lax.conv_general_dilated:
@@ -138,6 +140,7 @@ class DepthwiseConv(Conv):
         kernel_metadata: Mapping[str, Any] = MappingProxyType({}),
         bias_metadata: Mapping[str, Any] = MappingProxyType({}),
         layout: str | None = None,
+        implementation: str | None = None,
     ) -> None:
         arguments = _arguments(locals(), "multiplier")
         outputs = in_features * conv.count(multiplier, "multiplier")
@@ -172,6 +175,7 @@ class FusedConv(Conv):
         kernel_metadata: Mapping[str, Any] = MappingProxyType({}),
         bias_metadata: Mapping[str, Any] = MappingProxyType({}),
         layout: str | None = None,
+        implementation: str | None = None,
     ) -> None:
         super().__init__(**_arguments(locals(), "activation"))
         self.activation = activation
@@ -238,8 +242,11 @@ class ConvTranspose(nnx.ConvTranspose):
         output_padding: PerAxis = 0,
         convention: Literal["flax", "torch"] = "flax",
         layout: str | None = None,
+        implementation: str | None = None,
     ) -> None:
-        arguments = _arguments(locals(), "feature_group_count", "convention", "layout")
+        arguments = _arguments(
+            locals(), "feature_group_count", "convention", "layout", "implementation"
+        )
         self.output_padding = arguments.pop("output_padding")
         swapped = conv.is_swapped(transpose_kernel, convention)
         channels = conv.channel_shape(in_features, out_features, feature_group_count, swapped)
@@ -249,7 +256,7 @@ class ConvTranspose(nnx.ConvTranspose):
         arguments["transpose_kernel"] = swapped
         super().__init__(**arguments)
         self.kernel_shape, self.feature_group_count = shape, feature_group_count
-        self.convention, self.layout = convention, layout
+        self.convention, self.layout, self.implementation = convention, layout, implementation
 
     def __call__(self, inputs: jax.Array) -> jax.Array:
         return conv.convolve_transposed(self, inputs, *_parameters(self))

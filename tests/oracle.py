@@ -78,6 +78,29 @@ def conv_grads(x, w, dy, *, strides, padding, dilation, groups=1, padding_mode="
     return _join(dx), _join(dw)
 
 
+def conv_bounds(x, w, dy, *, strides, padding, dilation, groups=1):
+    """What the errors of a result and of its two gradients are relative to.
+
+    For an output or a cell, that is the largest value that it reads, times the sum of the
+    sizes of its weights. For a weight, it is the sum over windows of their largest cell
+    times the size of their cotangent.
+    """
+    sizes, pairs = _pairs(x.shape[1:-1], w.shape[:-2], strides, padding, dilation, "zeros")
+    x, w, dy = (abs(_split(each, groups)) for each in (x, w, dy))
+    cells, cotangents = x.max(-1), dy.max(-1)
+    per_output, per_cell = np.zeros((len(x), *sizes, groups)), np.zeros(x.shape[:-1])
+    for _, outputs, read in pairs:
+        per_output[outputs] = np.maximum(per_output[outputs], cells[read])
+        per_cell[read] = np.maximum(per_cell[read], cotangents[outputs])
+    weights = w.reshape(-1, *w.shape[-3:]).sum(0)
+    per_weight = (per_output[..., None] * dy).reshape(-1, *dy.shape[-2:]).sum(0)
+    return (
+        _join(per_output[..., None] * weights.sum(0)),
+        _join(per_cell[..., None] * weights.sum(-1).T),
+        _join(per_weight),
+    )
+
+
 def sliding(sizes, *, window, strides, padding, dilation, ceil_mode=False):
     """For each axis, each window's positions: cells, or -1 for padding."""
     axes = []

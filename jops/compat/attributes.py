@@ -1,15 +1,22 @@
 """Attribute spellings that several frameworks share."""
 
 import functools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import jax
 
 from jops.ops.conv import conv_transpose
 from jops.shapes.arguments import frozen
-from jops.shapes.errors import ShapeError
+from jops.shapes.errors import ShapeError, in_terms_of
 from jops.shapes.layout import default_spatial
+
+
+def frontend(
+    name: str, function: Callable[..., Any], *fixed: Any, **terms: Any
+) -> Callable[..., Any]:
+    """`function` after its `fixed` arguments, with errors worded by `in_terms_of`."""
+    return functools.partial(in_terms_of(name, **terms)(function), *fixed)
 
 
 def channels_first(rank: int) -> str:

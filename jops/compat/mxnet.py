@@ -1,7 +1,7 @@
 """MXNet's convolution and pooling operators.
 
-Attributes may be Python values, or strings as a symbol file has them. `workspace`
-and `cudnn_*` are accepted and have no effect.
+Attributes may be Python values, or strings as a symbol file has them. `name`,
+`attr`, `workspace` and `cudnn_*` are accepted and have no effect.
 
 Examples:
     >>> from jops.compat import mxnet
@@ -27,12 +27,19 @@ from jops.compat.attributes import (
     refuse_unknown,
 )
 from jops.ops import adaptive, conv, pool
+from jops.ops.arithmetic import power
 from jops.ops.dispatch import as_array
 from jops.shapes.arguments import PerAxis, choice, flag, per_axis
 from jops.shapes.dtypes import is_inexact
-from jops.shapes.errors import ShapeError
+from jops.shapes.errors import ShapeError, in_terms_of
 from jops.shapes.layout import data_layout
 from jops.shapes.window import Ceil
+
+_HINTS = ("workspace", "name", "attr")
+_NAMES: dict[str, Any] = {
+    **{"x": "data", "w": "weight", "window": "kernel", "strides": "stride", "padding": "pad"},
+    **{"dilation": "dilate", "groups": "num_group", "output_padding": "adj"},
+}
 
 
 def _read(value: Any, name: str, default: Any = None) -> Any:
@@ -47,13 +54,14 @@ def _read(value: Any, name: str, default: Any = None) -> Any:
 
 
 def _refuse_unknown(op: str, extra: dict[str, Any]) -> None:
-    refuse_unknown(op, [name for name in extra if not name.startswith("cudnn_")], ["workspace"])
+    refuse_unknown(op, [name for name in extra if not name.startswith("cudnn_")], _HINTS)
 
 
 def _layout(x: jax.Array, layout: str | None) -> str:
     return channels_first(x.ndim - 2) if layout in (None, "", "None") else str(layout).upper()
 
 
+@in_terms_of("Pooling", **_NAMES)
 def Pooling(
     data: ArrayLike,
     kernel: PerAxis | str = (),
@@ -132,7 +140,7 @@ def _lp_pool(x: jax.Array, p: Any, options: dict[str, Any]) -> jax.Array:
         return pool.lp_pool(x, **options)
     sums = pool.sum_pool(x.astype(jnp.promote_types(x.dtype, jnp.float32)) ** int(p), **options)
     if p == 3:
-        sums = jnp.where(sums == 0, 0, jnp.cbrt(jnp.where(sums == 0, 1, sums)))
+        sums = jnp.sign(sums) * power(jnp.abs(sums), 1 / 3)
     return sums.astype(jnp.result_type(x, 0.0))
 
 
@@ -166,6 +174,7 @@ def _conv_options(
     }
 
 
+@in_terms_of("Convolution", **_NAMES)
 def Convolution(
     data: ArrayLike,
     weight: ArrayLike,
@@ -185,6 +194,7 @@ def Convolution(
     return conv.conv(x, w, bias, **_conv_options("Convolution", x, w, bias, locals()))
 
 
+@in_terms_of("Deconvolution", **_NAMES)
 def Deconvolution(
     data: ArrayLike,
     weight: ArrayLike,
@@ -220,6 +230,10 @@ def Deconvolution(
     return conv.conv_transpose(x, w, bias, **options)
 
 
-def AdaptiveAvgPooling2D(data: ArrayLike, output_size: PerAxis | str = ()) -> jax.Array:
+@in_terms_of("AdaptiveAvgPooling2D", **_NAMES)
+def AdaptiveAvgPooling2D(
+    data: ArrayLike, output_size: PerAxis | str = (), **hints: Any
+) -> jax.Array:
     """Adaptive average pooling of NCHW data. No `output_size` means 1x1."""
+    _refuse_unknown("AdaptiveAvgPooling2D", hints)
     return adaptive.adaptive_avg_pool(data, _read(output_size, "output_size", 1), layout="NCHW")

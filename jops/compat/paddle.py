@@ -1,8 +1,9 @@
 """Paddle's oneDNN operators: fused convolution and 8-bit conversions.
 
 Scales multiply here: `q = real * scale`. The capitalised names of legacy programs
-(`Input`, `Filter`, `Bias`, `ResidualData`, `Scale_in`, `Shift`...) work too, and
-`use_mkldnn`, `use_cudnn` and `output_format` are accepted and have no effect.
+(`Input`, `Filter`, `Bias`, `ResidualData`, `Scale_in`, `Shift`...) work too, as does
+`onednn_data_type`. `use_mkldnn`, `use_onednn`, `use_cudnn` and `output_format` are accepted
+and have no effect.
 
 Examples:
     >>> from jops.compat import paddle
@@ -23,7 +24,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jops.compat.attributes import axes, channels_first
+from jops.compat.attributes import axes, channels_first, frontend
 from jops.ops import conv
 from jops.ops.dispatch import as_array
 from jops.ops.quantize import saturated
@@ -37,6 +38,7 @@ P = ParamSpec("P")
 _INT8, _UINT8 = np.dtype(np.int8), np.dtype(np.uint8)
 _LEGACY_NAMES = {
     "ResidualData": "residual_param",
+    "onednn_data_type": "mkldnn_data_type",
     **{
         name.capitalize(): name
         for name in (
@@ -67,12 +69,16 @@ def _with_legacy_names(function: Callable[P, jax.Array]) -> Callable[P, jax.Arra
     @functools.wraps(function)
     def renamed(*args: Any, **attributes: Any) -> jax.Array:
         current: dict[str, Any] = {}
+        # Of the two names for the data type, an empty one is unset.
+        attributes = {
+            k: v for k, v in attributes.items() if not (k.endswith("data_type") and v == "")
+        }
         for name, value in attributes.items():
             if _LEGACY_NAMES.get(name) in attributes:
                 raise TypeError(
                     f"`{name}` and `{_LEGACY_NAMES[name]}` are one attribute. Give one."
                 )
-            if name not in ("use_mkldnn", "use_cudnn", "output_format"):
+            if name not in ("use_mkldnn", "use_onednn", "use_cudnn", "output_format"):
                 current[_LEGACY_NAMES.get(name, name)] = value
         return function(*args, **current)
 
@@ -187,8 +193,12 @@ def _fused_conv(
     return saturated(y, 0, residual.dtype).astype(_UINT8 if unsigned else residual.dtype)
 
 
-fused_conv2d = _with_legacy_names(functools.partial(_fused_conv, 2))
-fused_conv3d = _with_legacy_names(functools.partial(_fused_conv, 3))
+_NAMES: dict[str, Any] = {
+    **{"x": "input", "w": "filter", "residual": "residual_param"},
+    **{"padding": "paddings", "dilation": "dilations"},
+}
+fused_conv2d = _with_legacy_names(frontend("fused_conv2d", _fused_conv, 2, **_NAMES))
+fused_conv3d = _with_legacy_names(frontend("fused_conv3d", _fused_conv, 3, **_NAMES))
 
 
 def _shift(value: Any, name: str) -> int:

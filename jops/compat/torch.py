@@ -8,17 +8,19 @@ Examples:
     (16, 4, 4)
 """
 
+import functools
 import math
-from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jops.compat.attributes import axes, channels_first
+from jops.compat.attributes import axes, channels_first, frontend
+from jops.compat.means import truncated_mean
 from jops.ops import adaptive, conv, pool, unpool
 from jops.ops.adaptive import OutputSize
+from jops.ops.arithmetic import power
 from jops.ops.dispatch import as_array
 from jops.shapes.arguments import PerAxis, choice, frozen, per_axis, real
 from jops.shapes.errors import ShapeError
@@ -120,15 +122,14 @@ def _avg_pool(
     count_include_pad: bool = True,
     divisor_override: int | None = None,
 ) -> jax.Array:
-    y = pool.avg_pool(
-        input,
-        ceil_mode=ceil_mode,
+    options = _window(rank, input, kernel_size, stride, padding)
+    return truncated_mean(
+        "avg_pool",
+        as_array(input, "input"),
+        options | {"dilation": 1, "ceil_mode": ceil_mode},
         count_include_pad=count_include_pad,
         divisor=divisor_override,
-        **_window(rank, input, kernel_size, stride, padding),
     )
-    dtype = as_array(input, "input").dtype
-    return y if y.dtype == dtype else y.astype(dtype)
 
 
 def _lp_pool(
@@ -151,8 +152,7 @@ def _lp_pool(
     wide = x.astype(jnp.promote_types(x.dtype, jnp.float32))
     cells = math.prod(per_axis(options["window"], "kernel_size", "DHW"[-rank:]))
     sums = pool.avg_pool(wide ** (int(p) if p.is_integer() else p), **options) * cells
-    roots = jnp.where(sums == 0, 0, jnp.where(sums == 0, 1, sums) ** (1 / p))
-    return roots.astype(jnp.result_type(x, 0.0))
+    return power(sums, 1 / p).astype(jnp.result_type(x, 0.0))
 
 
 def _adaptive_avg_pool(rank: int, input: ArrayLike, output_size: OutputSize) -> jax.Array:
@@ -179,30 +179,40 @@ def _max_unpool(
     if isinstance(size, tuple) and len(size) in (rank + 1, rank + 2):
         size = size[-rank:]
     options = _window(rank, input, kernel_size, stride, padding)
-    return unpool.max_unpool(input, indices, output_size=size, **options)
+    return unpool.unpool_or_refuse(input, indices, output_size=size, **options)
 
 
-conv1d = partial(_conv, 1)
-conv2d = partial(_conv, 2)
-conv3d = partial(_conv, 3)
-conv_transpose1d = partial(_conv_transpose, 1)
-conv_transpose2d = partial(_conv_transpose, 2)
-conv_transpose3d = partial(_conv_transpose, 3)
-max_pool1d = partial(_max_pool, 1)
-max_pool2d = partial(_max_pool, 2)
-max_pool3d = partial(_max_pool, 3)
-avg_pool1d = partial(_avg_pool, 1)
-avg_pool2d = partial(_avg_pool, 2)
-avg_pool3d = partial(_avg_pool, 3)
-lp_pool1d = partial(_lp_pool, 1)
-lp_pool2d = partial(_lp_pool, 2)
-lp_pool3d = partial(_lp_pool, 3)
-adaptive_avg_pool1d = partial(_adaptive_avg_pool, 1)
-adaptive_avg_pool2d = partial(_adaptive_avg_pool, 2)
-adaptive_avg_pool3d = partial(_adaptive_avg_pool, 3)
-adaptive_max_pool1d = partial(_adaptive_max_pool, 1)
-adaptive_max_pool2d = partial(_adaptive_max_pool, 2)
-adaptive_max_pool3d = partial(_adaptive_max_pool, 3)
-max_unpool1d = partial(_max_unpool, 1)
-max_unpool2d = partial(_max_unpool, 2)
-max_unpool3d = partial(_max_unpool, 3)
+_public = functools.partial(
+    frontend,
+    x="input",
+    y="input",
+    w="weight",
+    window="kernel_size",
+    strides="stride",
+    divisor="divisor_override",
+)
+
+conv1d = _public("conv1d", _conv, 1)
+conv2d = _public("conv2d", _conv, 2)
+conv3d = _public("conv3d", _conv, 3)
+conv_transpose1d = _public("conv_transpose1d", _conv_transpose, 1)
+conv_transpose2d = _public("conv_transpose2d", _conv_transpose, 2)
+conv_transpose3d = _public("conv_transpose3d", _conv_transpose, 3)
+max_pool1d = _public("max_pool1d", _max_pool, 1)
+max_pool2d = _public("max_pool2d", _max_pool, 2)
+max_pool3d = _public("max_pool3d", _max_pool, 3)
+avg_pool1d = _public("avg_pool1d", _avg_pool, 1)
+avg_pool2d = _public("avg_pool2d", _avg_pool, 2)
+avg_pool3d = _public("avg_pool3d", _avg_pool, 3)
+lp_pool1d = _public("lp_pool1d", _lp_pool, 1)
+lp_pool2d = _public("lp_pool2d", _lp_pool, 2)
+lp_pool3d = _public("lp_pool3d", _lp_pool, 3)
+adaptive_avg_pool1d = _public("adaptive_avg_pool1d", _adaptive_avg_pool, 1)
+adaptive_avg_pool2d = _public("adaptive_avg_pool2d", _adaptive_avg_pool, 2)
+adaptive_avg_pool3d = _public("adaptive_avg_pool3d", _adaptive_avg_pool, 3)
+adaptive_max_pool1d = _public("adaptive_max_pool1d", _adaptive_max_pool, 1)
+adaptive_max_pool2d = _public("adaptive_max_pool2d", _adaptive_max_pool, 2)
+adaptive_max_pool3d = _public("adaptive_max_pool3d", _adaptive_max_pool, 3)
+max_unpool1d = _public("max_unpool1d", _max_unpool, 1)
+max_unpool2d = _public("max_unpool2d", _max_unpool, 2)
+max_unpool3d = _public("max_unpool3d", _max_unpool, 3)

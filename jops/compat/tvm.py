@@ -17,10 +17,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.typing import ArrayLike
 
-from jops.compat.attributes import axes, channels_first, check_kernel, lows_then_highs
+from jops.compat.attributes import axes, channels_first, check_kernel, frontend, lows_then_highs
+from jops.compat.means import truncated_mean
 from jops.ops import conv, pool_plan
 from jops.ops.dispatch import Plan, as_array
 from jops.ops.layout import convert_layout
@@ -146,25 +146,8 @@ def _pool(
         y = _run(pool_plan.plan_max, f"{name}max_pool", x, options, return_indices=False)
         y = jnp.maximum(y, jnp.finfo(y.dtype).min) if is_inexact(y.dtype) else y
     else:
-        mean = partial(
-            _run,
-            pool_plan.plan_average,
-            f"{name}avg_pool",
-            options=options,
-            count_include_pad=with_padding,
-        )
-        y = mean(x) if is_inexact(x.dtype) else _integer_mean(x, mean, options)
+        y = truncated_mean(f"{name}avg_pool", x, options, count_include_pad=with_padding)
     return convert_layout(y, options["layout"], out_layout) if out_layout else y
-
-
-def _integer_mean(
-    x: jax.Array, mean: Callable[..., jax.Array], options: dict[str, Any]
-) -> jax.Array:
-    """Relay divides integers exactly, rounding towards zero."""
-    sums, ones = _run(pool_plan.plan_sum, "sum_pool", x, options), jnp.ones_like(x, jnp.float32)
-    cells = _run(pool_plan.plan_sum, "sum_pool", ones, options)
-    divisors = jnp.where(cells > 0, jnp.rint(cells / mean(ones)), 1)
-    return lax.div(sums, divisors.astype(sums.dtype)).astype(x.dtype)
 
 
 def _window(
@@ -228,27 +211,30 @@ def _global_pool(
     return _adaptive_pool(rank, is_mean, data, 1, layout, out_layout)
 
 
-conv1d = partial(_conv, 1)
-conv2d = partial(_conv, 2)
-conv3d = partial(_conv, 3)
-conv1d_transpose = partial(_conv_transpose, 1)
-conv2d_transpose = partial(_conv_transpose, 2)
-conv3d_transpose = partial(_conv_transpose, 3)
-max_pool1d = partial(_max_pool, 1)
-max_pool2d = partial(_max_pool, 2)
-max_pool3d = partial(_max_pool, 3)
-avg_pool1d = partial(_avg_pool, 1)
-avg_pool2d = partial(_avg_pool, 2)
-avg_pool3d = partial(_avg_pool, 3)
-adaptive_max_pool1d = partial(_adaptive_pool, 1, False)
-adaptive_max_pool2d = partial(_adaptive_pool, 2, False)
-adaptive_max_pool3d = partial(_adaptive_pool, 3, False)
-adaptive_avg_pool1d = partial(_adaptive_pool, 1, True)
-adaptive_avg_pool2d = partial(_adaptive_pool, 2, True)
-adaptive_avg_pool3d = partial(_adaptive_pool, 3, True)
-global_max_pool1d = partial(_global_pool, 1, False)
-global_max_pool2d = partial(_global_pool, 2, False)
-global_max_pool3d = partial(_global_pool, 3, False)
-global_avg_pool1d = partial(_global_pool, 1, True)
-global_avg_pool2d = partial(_global_pool, 2, True)
-global_avg_pool3d = partial(_global_pool, 3, True)
+_public_conv = partial(frontend, keep_layouts=True, x="data", w="weight", layout="data_layout")
+_public_pool = partial(frontend, keep_layouts=True, x="data", window="pool_size")
+
+conv1d = _public_conv("conv1d", _conv, 1)
+conv2d = _public_conv("conv2d", _conv, 2)
+conv3d = _public_conv("conv3d", _conv, 3)
+conv1d_transpose = _public_conv("conv1d_transpose", _conv_transpose, 1)
+conv2d_transpose = _public_conv("conv2d_transpose", _conv_transpose, 2)
+conv3d_transpose = _public_conv("conv3d_transpose", _conv_transpose, 3)
+max_pool1d = _public_pool("max_pool1d", _max_pool, 1)
+max_pool2d = _public_pool("max_pool2d", _max_pool, 2)
+max_pool3d = _public_pool("max_pool3d", _max_pool, 3)
+avg_pool1d = _public_pool("avg_pool1d", _avg_pool, 1)
+avg_pool2d = _public_pool("avg_pool2d", _avg_pool, 2)
+avg_pool3d = _public_pool("avg_pool3d", _avg_pool, 3)
+adaptive_max_pool1d = _public_pool("adaptive_max_pool1d", _adaptive_pool, 1, False)
+adaptive_max_pool2d = _public_pool("adaptive_max_pool2d", _adaptive_pool, 2, False)
+adaptive_max_pool3d = _public_pool("adaptive_max_pool3d", _adaptive_pool, 3, False)
+adaptive_avg_pool1d = _public_pool("adaptive_avg_pool1d", _adaptive_pool, 1, True)
+adaptive_avg_pool2d = _public_pool("adaptive_avg_pool2d", _adaptive_pool, 2, True)
+adaptive_avg_pool3d = _public_pool("adaptive_avg_pool3d", _adaptive_pool, 3, True)
+global_max_pool1d = _public_pool("global_max_pool1d", _global_pool, 1, False)
+global_max_pool2d = _public_pool("global_max_pool2d", _global_pool, 2, False)
+global_max_pool3d = _public_pool("global_max_pool3d", _global_pool, 3, False)
+global_avg_pool1d = _public_pool("global_avg_pool1d", _global_pool, 1, True)
+global_avg_pool2d = _public_pool("global_avg_pool2d", _global_pool, 2, True)
+global_avg_pool3d = _public_pool("global_avg_pool3d", _global_pool, 3, True)

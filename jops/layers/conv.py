@@ -3,8 +3,9 @@
 A `layer` is an NNX or a Linen module, whose attributes have the same names.
 """
 
+import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,14 +17,41 @@ from jops.ops.dispatch import as_array
 from jops.ops.layout import convert_layout
 from jops.shapes.arguments import choice, frozen, integer, per_axis
 from jops.shapes.dtypes import sum_dtype
-from jops.shapes.errors import ShapeError
+from jops.shapes.errors import ShapeError, in_terms_of
 from jops.shapes.geometry import check_groups
-from jops.shapes.layout import Layout, Shape, data_layout, default_spatial, parse_data_layout
+from jops.shapes.layout import (
+    Layout,
+    Shape,
+    data_layout,
+    default_spatial,
+    parse_data_layout,
+    usual_layouts,
+)
 from jops.shapes.padding import explicit_padding, unpadded_windows
 from jops.shapes.sizes import ceil_div
 from jops.shapes.window import Window
 
+R = TypeVar("R")
+
+_LAYER_NAMES: dict[str, Any] = {
+    "x": "inputs",
+    "w": "kernel_size",
+    "dilation": "kernel_dilation",
+    "groups": "feature_group_count",
+    "out_dtype": "preferred_element_type",
+}
 _REPEATING = {"CIRCULAR": "circular", "REFLECT": "reflect"}
+
+
+def in_layer_terms(function: Callable[..., R]) -> Callable[..., R]:
+    """Errors of a function of a layer name the layer's own arguments."""
+
+    @functools.wraps(function)
+    def reworded(layer: Any, *args: Any, **kwargs: Any) -> R:
+        with in_terms_of(type(layer).__name__, **_LAYER_NAMES):
+            return function(layer, *args, **kwargs)
+
+    return reworded
 
 
 def window_shape(kernel_size: Any, layout: str | None) -> Shape:
@@ -59,6 +87,7 @@ def input_layout(layer: Any, x: Any) -> Layout:
     return data_layout(layer.layout, as_array(x, "inputs").shape, spatial)
 
 
+@in_layer_terms
 def input_features(layer: Any, x: Any) -> int:
     return input_layout(layer, x).sizes(jnp.shape(x))["C"]
 
@@ -71,6 +100,24 @@ def channels_last(
         return function(x)
     last = f"...{''.join(input_layout(layer, x).spatial)}C"
     return convert_layout(function(convert_layout(x, layer.layout, last)), last, layer.layout)
+
+
+def check_input(layer: Any, x: Any, features: int) -> None:
+    """Refuses an input whose channels are not the kernel's, and says where they may be."""
+    layout, shape = input_layout(layer, x), jnp.shape(x)
+    found = layout.sizes(shape)["C"]
+    if found == features:
+        return
+    others = (
+        Layout.parse(text, "layout") for text in usual_layouts(len(shape), layout.spatial)
+    )
+    fits = [
+        each.text for each in others if each.fitted(shape, "x").sizes(shape)["C"] == features
+    ]
+    raise ShapeError(
+        f"`inputs` of shape {shape} has {found} channels in {layout}, but the layer's kernel "
+        f"takes {features}." + "".join(f' Give the layer layout="{text}".' for text in fits)
+    )
 
 
 def _operands(layer: Any, x: Any, kernel: Any, bias: Any) -> Any:
@@ -101,15 +148,18 @@ def _common_options(
         "dilation": dilation,
         "layout": layout.text,
         "precision": layer.precision,
+        "implementation": layer.implementation,
         "out_dtype": getattr(layer, "preferred_element_type", None),
     }
     return options, unpadded_windows(kernel.shape[:-2], strides, dilation, layout.spatial)
 
 
+@in_layer_terms
 def convolve(
     layer: Any, x: Any, kernel: Any, bias: Any, groups: int, **fused: Any
 ) -> jax.Array:
     """Flax's `Conv`. `fused` has further arguments of `fused_conv`."""
+    check_input(layer, x, kernel.shape[-2] * count(groups, "feature_group_count"))
     x, kernel, bias = _operands(layer, x, kernel, bias)
     layout = input_layout(layer, x)
     options, windows = _common_options(layer, layout, kernel)
@@ -189,6 +239,7 @@ def _named_margin(name: str, window: Window) -> tuple[int, int]:
     return low, total - low
 
 
+@in_layer_terms
 def convolve_transposed(layer: Any, x: Any, kernel: Any, bias: Any) -> jax.Array:
     """Flax's `ConvTranspose`."""
     x, kernel, bias = _operands(layer, x, kernel, bias)
@@ -196,6 +247,8 @@ def convolve_transposed(layer: Any, x: Any, kernel: Any, bias: Any) -> jax.Array
         input_layout(layer, x),
         count(layer.feature_group_count, "feature_group_count"),
     )
+    swapped = is_swapped(layer.transpose_kernel, layer.convention)
+    check_input(layer, x, kernel.shape[-1] if swapped else kernel.shape[-2] * groups)
     options, windows = _common_options(layer, layout, kernel)
     padding = frozen(layer.padding, "padding")
     if layer.convention.lower() == "torch":

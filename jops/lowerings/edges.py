@@ -42,6 +42,11 @@ def resized(
     return lax.pad(x, np.array(fill, x.dtype), crops)
 
 
+def apart_from_padding(x: jax.Array, platform: str) -> jax.Array:
+    """XLA would fold a `lax.pad` that crops `x` into the padding of a window over it."""
+    return lax.optimization_barrier(x) if platform == "cpu" else x
+
+
 def with_spare_cell(x: jax.Array) -> jax.Array:
     """JAX indexes an axis only if it can prove that the axis is not empty."""
     return resized(x, [(0, int(not are_static(n))) for n in x.shape[1:-1]])

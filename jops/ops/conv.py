@@ -139,7 +139,9 @@ def conv_transpose(
     """The exact adjoint of `conv` with the same arguments, plus `bias`.
 
     So `padding` crops the result, the kernel is not flipped, and `"SAME"` gives
-    `size * stride`. Arguments not listed here are those of `conv`.
+    `size * stride`. So does `"CAUSAL"`, which is no adjoint: it crops the high end only,
+    so that no output depends on a later input. Arguments not listed here are those of
+    `conv`.
 
     Args:
         x: The input, with `C` channels.

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jops.ops import pool_plan
+from jops.ops import norm_plan, pool_plan
 from jops.ops.dispatch import Plan, as_array, dispatch
 from jops.shapes.arguments import PerAxis
 from jops.shapes.dtypes import is_inexact
@@ -176,4 +176,4 @@ def lp_pool(
         >>> jops.lp_pool(jnp.array([[3.0], [-4.0]]), (2,)).ravel().tolist()
         [5.0]
     """
-    return run_pool(pool_plan.plan_norm, "lp_pool", locals())
+    return run_pool(norm_plan.plan, "lp_pool", locals())

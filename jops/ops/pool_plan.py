@@ -12,16 +12,18 @@ import numpy as np
 from jax import ShapeDtypeStruct, lax
 from jax.core import min_dim
 
-from jops.lowerings import cells, sliding
+from jops.lowerings import cells
+from jops.lowerings.edges import apart_from_padding
 from jops.lowerings.pool import reduce_window, xla
 from jops.lowerings.pool.problem import divided
 from jops.lowerings.pool.select import parse_implementation
+from jops.ops.arithmetic import exact_quotient
 from jops.ops.arrange import from_canonical, same_axes, to_canonical, transpose_for
 from jops.ops.dispatch import Plan
 from jops.ops.sharding import traced_target
 from jops.primitives.pool import maximum_p, total_p, winners_p
 from jops.shapes import dtypes
-from jops.shapes.arguments import flag, positive_number, real
+from jops.shapes.arguments import flag, real
 from jops.shapes.errors import ShapeError
 from jops.shapes.geometry import PoolGeometry
 from jops.shapes.pool_call import PoolCall, parse_adaptive, parse_pool
@@ -45,12 +47,12 @@ def pool_plan(call: PoolCall, forced: str | None, pool: Callable[..., Any]) -> P
     )
 
 
-def _parse(op: str, x: ShapeDtypeStruct, options: dict[str, Any]) -> PoolCall:
-    parse: Any = parse_adaptive if "output_size" in options else parse_pool
-    return parse(op, x.shape, **options)
+def parse(op: str, x: ShapeDtypeStruct, options: dict[str, Any]) -> PoolCall:
+    parser: Any = parse_adaptive if "output_size" in options else parse_pool
+    return parser(op, x.shape, **options)
 
 
-def _total(x: jax.Array, g: PoolGeometry, forced: str | None) -> jax.Array:
+def total(x: jax.Array, g: PoolGeometry, forced: str | None) -> jax.Array:
     if forced == "xla":
         return divided(xla.total(x, g, traced_target(x)), g)
     if forced is None and g.is_global:
@@ -58,11 +60,11 @@ def _total(x: jax.Array, g: PoolGeometry, forced: str | None) -> jax.Array:
     return total_p.bind(x, geometry=g, implementation=forced)
 
 
-def _maximum(x: jax.Array, g: PoolGeometry, forced: str | None) -> jax.Array:
+def maximum(x: jax.Array, g: PoolGeometry, forced: str | None) -> jax.Array:
     if forced != "xla":
         return maximum_p.bind(x, geometry=g, implementation=forced)
     # Widened, so that JAX's gradient sums in float32.
-    wide = x.astype(dtypes.sum_dtype(x.dtype))
+    wide = apart_from_padding(x, traced_target(x).platform).astype(dtypes.sum_dtype(x.dtype))
     y = reduce_window.maximum_with_nans(wide, g)
     if not dtypes.is_inexact(x.dtype):
         y = jnp.maximum(y, dtypes.lowest(x.dtype).astype(y.dtype))
@@ -77,14 +79,14 @@ def plan_max(
     implementation: Any = None,
     **options: Any,
 ) -> Plan:
-    call, forced = _parse(op, x, options), parse_implementation(implementation)
+    call, forced = parse(op, x, options), parse_implementation(implementation)
     g, with_indices = call.geometry, flag(return_indices, "return_indices")
     if dtypes.is_complex(x.dtype):
         raise TypeError(f"`x` is {x.dtype}, and complex numbers have no maximum.")
 
     def pool(x: jax.Array) -> Any:
         values = x.astype(np.uint8) if x.dtype == np.bool_ else x
-        y = _maximum(values, g, forced)
+        y = maximum(values, g, forced)
         if not with_indices:
             return y.astype(x.dtype)
         if forced == "xla":
@@ -97,7 +99,7 @@ def plan_max(
 
 
 def plan_sum(op: str, x: ShapeDtypeStruct, *, implementation: Any, **options: Any) -> Plan:
-    call, forced = _parse(op, x, options), parse_implementation(implementation)
+    call, forced = parse(op, x, options), parse_implementation(implementation)
     wide = dtypes.sum_dtype(x.dtype)
     if not dtypes.is_inexact(x.dtype) and x.dtype.itemsize < 4:
         terms = math.prod(map(min_dim, call.geometry.taps, call.geometry.sizes))
@@ -106,7 +108,7 @@ def plan_sum(op: str, x: ShapeDtypeStruct, *, implementation: Any, **options: An
         )
     result = x.dtype if dtypes.is_inexact(x.dtype) else wide
     return pool_plan(
-        call, forced, lambda x: _total(x.astype(wide), call.geometry, forced).astype(result)
+        call, forced, lambda x: total(x.astype(wide), call.geometry, forced).astype(result)
     )
 
 
@@ -137,7 +139,7 @@ def plan_average(
     implementation: Any = None,
     **options: Any,
 ) -> Plan:
-    call, forced = _parse(op, x, options), parse_implementation(implementation)
+    call, forced = parse(op, x, options), parse_implementation(implementation)
     g, with_padding = call.geometry, flag(count_include_pad, "count_include_pad")
     fixed = None if divisor is None else real(divisor, "divisor")
     if fixed is not None and not 0 < abs(fixed) < math.inf:
@@ -146,65 +148,23 @@ def plan_average(
     wide = dtypes.sum_dtype(result)
 
     def pool(x: jax.Array) -> jax.Array:
-        x = x.astype(wide)
+        is_whole, x = not dtypes.is_inexact(x.dtype), x.astype(wide)
         counts = [
             _cells_per_window(window, n, with_padding)
             for window, n in zip(g.windows, g.sizes, strict=True)
         ]
-        if fixed or all(isinstance(count, int) for count in counts):
+        if not is_whole and (fixed or all(isinstance(count, int) for count in counts)):
             # One divisor for all windows saves a pass over the sums.
             mean = dataclasses.replace(g, divisor=float(fixed or math.prod(counts)))
-            return _total(x, mean, forced).astype(result)
+            return total(x, mean, forced).astype(result)
         axes = [
             cells.along(jnp.asarray(count, jnp.finfo(wide).dtype), axis, x.ndim)
             for axis, count in enumerate(counts, 1)
         ]
-        return (_total(x, g, forced) / functools.reduce(jnp.multiply, axes)).astype(result)
+        sums, count = total(x, g, forced), fixed or functools.reduce(jnp.multiply, axes)
+        return (exact_quotient(sums, count) if is_whole else sums / count).astype(result)
 
     return pool_plan(call, forced, pool)
-
-
-def plan_norm(
-    op: str, x: ShapeDtypeStruct, *, p: Any, implementation: Any, **options: Any
-) -> Plan:
-    call, forced = _parse(op, x, options), parse_implementation(implementation)
-    g, power = call.geometry, positive_number(p, "p")
-    result = jnp.finfo(dtypes.float_dtype(x.dtype)).dtype
-
-    def pool(x: jax.Array) -> jax.Array:
-        x = x.astype(dtypes.sum_dtype(dtypes.float_dtype(x.dtype)))
-        size = jnp.where(x == 0, 0, jnp.abs(x))  # JAX gives |x| a slope of 1 at zero.
-        if power <= 2:
-            return _power(_total(_power(size, power), g, forced), 1 / power).astype(result)
-        peak = _maximum(size, g, forced)
-        peak = jnp.where(peak < 0, 0, peak)
-        return (peak if math.isinf(power) else _scaled_norm(size, peak, g, power)).astype(
-            result
-        )
-
-    return pool_plan(call, forced, pool)
-
-
-def _power(x: jax.Array, exponent: float) -> jax.Array:
-    """`x ** exponent`, with a gradient of zero at zero."""
-    if exponent in (1, 2):
-        return x ** int(exponent)
-    base = jnp.where(x == 0, 1, x)
-    return jnp.where(x == 0, 0, jnp.sqrt(base) if exponent == 0.5 else base**exponent)
-
-
-def _scaled_norm(size: jax.Array, peak: jax.Array, g: PoolGeometry, p: float) -> jax.Array:
-    """High powers leave the range of floats unless each window is scaled by its peak."""
-    scale = lax.stop_gradient(jnp.where((peak == 0) | jnp.isinf(peak), 1, peak))
-
-    @jax.checkpoint
-    def term(number: jax.Array) -> jax.Array:
-        taps = jnp.unravel_index(number, g.taps)
-        return _power(sliding.in_rows(size, g.windows)(taps) / scale, p)
-
-    numbers = jnp.arange(math.prod(g.taps), dtype=np.int32)
-    sums, _ = lax.scan(lambda s, i: (s + term(i), None), jnp.zeros_like(scale), numbers)
-    return scale * _power(sums, 1 / p)
 
 
 def plan_global(op: str, x: ShapeDtypeStruct, *, layout: Any, keepdims: Any) -> Plan:
@@ -215,7 +175,7 @@ def plan_global(op: str, x: ShapeDtypeStruct, *, layout: Any, keepdims: Any) -> 
         plan = plan_average(op, x, **options)
     if flag(keepdims, "keepdims"):
         return plan
-    parsed = _parse(op, x, options).frame.layout
+    parsed = parse(op, x, options).frame.layout
     dropped = [parsed.position(name) for name in parsed.spatial]
     kept = parsed.text.translate(dict.fromkeys(map(ord, parsed.spatial)))
     return Plan(

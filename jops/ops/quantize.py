@@ -9,6 +9,7 @@ import numpy as np
 from jax import ShapeDtypeStruct, lax
 from jax.typing import ArrayLike, DTypeLike
 
+from jops.ops.arithmetic import exact_quotient
 from jops.ops.dispatch import Plan, as_array, dispatch
 from jops.shapes import dtypes
 from jops.shapes.arguments import integer
@@ -29,8 +30,8 @@ def quantize(
 
     Args:
         x: Real values.
-        scale: A positive number, or one per index of `axis`, or an array of the rank
-            of `x` that broadcasts to it.
+        scale: The size of a step, or one per index of `axis`, or an array of the rank
+            of `x` that broadcasts to it. It may be 0, as for a channel of zeros.
         zero_point: The integer that stands for zero, shaped like any `scale`.
         dtype: An integer dtype.
         axis: The axis along which a vector `scale` or `zero_point` runs.
@@ -99,16 +100,16 @@ def known_values(value: Any, name: str) -> np.ndarray | None:
 
 def check_scale(scale: Any, name: str) -> None:
     values = known_values(scale, name)
-    if values is not None and not (np.isfinite(values) & (values.real > 0)).all():
-        raise ShapeError(f"`{name}` must be positive and finite, but got {scale}.")
+    if values is not None and not (np.isfinite(values) & (values.real >= 0)).all():
+        raise ShapeError(f"`{name}` must be finite and not negative, but got {scale}.")
 
 
 def check_zero_point(zero_point: Any, name: str, dtype: np.dtype) -> None:
     values, limits = known_values(zero_point, name), jnp.iinfo(dtype)
     if values is None:
         return
-    whole = values == np.round(values.real.astype(float))
-    if not (whole & (values.real >= limits.min) & (values.real <= limits.max)).all():
+    is_whole = values == np.round(values.real.astype(float))
+    if not (is_whole & (values.real >= limits.min) & (values.real <= limits.max)).all():
         raise ShapeError(
             f"`{name}` must be an integer that {dtype} can hold, but got {zero_point}."
         )
@@ -155,7 +156,7 @@ def _plan(
 
     def run(x: jax.Array, scale: jax.Array, zero_point: jax.Array) -> jax.Array:
         scale = scale.astype(real).reshape(scale_shape)
-        return conversion(x, scale, zero_point.reshape(zero_shape), dtype)
+        return conversion(x, scale, whole(zero_point).reshape(zero_shape), dtype)
 
     return Plan(run=run, layouts=("", ""), sources=tuple((0, i) for i in range(x.ndim)))
 
@@ -178,11 +179,9 @@ def _aligned(
     return shape
 
 
-def divided(x: jax.Array, scale: jax.Array) -> jax.Array:
-    """`x / scale`, which XLA may not turn into a product with the reciprocal."""
-    # That product can land on the other side of a tie. XLA looks for a divisor that
-    # is a broadcast, and one that depends on `x` is not.
-    return x / jnp.where(jnp.isnan(x), x, scale)
+def whole(zero_point: jax.Array) -> jax.Array:
+    """A computed zero point may be a float that is nearly an integer."""
+    return jnp.rint(zero_point) if dtypes.is_inexact(zero_point.dtype) else zero_point
 
 
 def saturated(steps: jax.Array, zero_point: Any, dtype: np.dtype) -> jax.Array:
@@ -194,7 +193,7 @@ def saturated(steps: jax.Array, zero_point: Any, dtype: np.dtype) -> jax.Array:
 
 
 def _quantized(x: jax.Array, scale: jax.Array, zero: jax.Array, dtype: np.dtype) -> jax.Array:
-    return saturated(divided(x.astype(scale.dtype), scale), zero, dtype)
+    return saturated(exact_quotient(x.astype(scale.dtype), scale), zero, dtype)
 
 
 def _dequantized(q: jax.Array, scale: jax.Array, zero: jax.Array, _: np.dtype) -> jax.Array:
@@ -204,7 +203,7 @@ def _dequantized(q: jax.Array, scale: jax.Array, zero: jax.Array, _: np.dtype) -
 def _faked(x: jax.Array, scale: jax.Array, zero: jax.Array, dtype: np.dtype) -> jax.Array:
     wide, limits = x.astype(scale.dtype), jnp.iinfo(dtype)
     fixed, scale, zero = lax.stop_gradient((wide, scale, zero.astype(scale.dtype)))
-    steps = jnp.rint(divided(fixed, scale)) + zero
+    steps = jnp.where(fixed == 0, 0, jnp.rint(exact_quotient(fixed, scale))) + zero
     clipped = jnp.clip(steps, float(limits.min), float(limits.max))
     through = jnp.where(steps == clipped, wide - fixed, 0)
     return ((clipped - zero) * scale + through).astype(dtypes.float_dtype(x.dtype))

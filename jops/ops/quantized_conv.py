@@ -1,7 +1,7 @@
 """Convolution of 8-bit integers with scales and zero points."""
 
 import dataclasses
-import math
+import functools
 from typing import Any, NamedTuple, SupportsIndex
 
 import jax
@@ -10,31 +10,27 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jops.lowerings.conv.select import parse_implementation
-from jops.lowerings.edges import resized
 from jops.ops import conv_plan
 from jops.ops.activations import Activation, named_activation
+from jops.ops.arithmetic import exact_quotient
 from jops.ops.arrange import from_canonical, to_canonical
 from jops.ops.dispatch import Plan, as_array, dispatch
-from jops.ops.margins import extended
+from jops.ops.integer_sums import integer_sums, real_total
 from jops.ops.quantize import (
     check_real,
     check_scale,
     check_zero_point,
-    divided,
     integer_dtype,
     known_values,
     quantize,
     saturated,
+    whole,
 )
 from jops.shapes import dtypes
 from jops.shapes.arguments import PerAxis
 from jops.shapes.conv_call import ConvCall
 from jops.shapes.errors import ShapeError
-from jops.shapes.geometry import Map
 from jops.shapes.padding import Padding
-from jops.shapes.window import Window
-
-_INT32 = np.dtype(np.int32)
 
 
 class _Operands(NamedTuple):
@@ -152,6 +148,7 @@ def _dispatch(op: str, given: _Operands, out_dtype: Any = None, **options: Any) 
             types[name] = arrays[name].dtype
         if name != "residual" and types[name] not in (np.int8, np.uint8):
             raise TypeError(f"{op}: `{name}` must be int8 or uint8, but got {types[name]}.")
+    _check_integer_bias(given.bias)
     types["out"] = _result_dtype(types["x"], given.out_scale is not None, out_dtype)
     for name in ("x", "w", "residual", "out"):
         check_scale(arrays[f"{name}_scale"], f"{name}_scale")
@@ -162,6 +159,15 @@ def _dispatch(op: str, given: _Operands, out_dtype: Any = None, **options: Any) 
         if values is not None and values.size == 1 and not values.any():
             arrays[key] = None
     return dispatch(_plan, op, arrays, result=types["out"], **options)
+
+
+def _check_integer_bias(bias: Any) -> None:
+    """Without 64-bit types, JAX would wrap a NumPy integer that is too large."""
+    values = known_values(bias, "bias")
+    if values is not None and values.dtype.kind in "iu":
+        narrowed = values.astype(jax.dtypes.canonicalize_dtype(values.dtype))
+        if (narrowed != values).any():
+            raise ShapeError("`bias` has integers past int32. Give its real values as floats.")
 
 
 def _check(specs: _Operands, call: ConvCall) -> None:
@@ -178,12 +184,6 @@ def _check(specs: _Operands, call: ConvCall) -> None:
         raise TypeError("An integer `residual`, or its zero point, needs `residual_scale`.")
     if specs.out_scale is None and specs.out_zero_point is not None:
         raise TypeError("`out_zero_point` needs an `out_scale`.")
-    x_reach, w_reach = (
-        dtypes.magnitude(spec.dtype) if zero is None else 255
-        for spec, zero in ((specs.x, specs.x_zero_point), (specs.w, specs.w_zero_point))
-    )
-    terms = math.prod(call.geometry.shape("w")[:-1])
-    dtypes.check_int32_sum(terms, x_reach * w_reach, "Split the input channels.")
 
 
 def _plan(
@@ -215,71 +215,44 @@ def _plan(
                 for p in parameters
             ),
         )
-        y = _sums(given, call, forced)
-        if given.x_scale is not None:
-            y = _rescaled(y, given, activate, result)
-        return from_canonical(y, frame)
+        given = given._replace(
+            **{k: whole(v) for k, v in given._asdict().items() if "zero" in k and v is not None}
+        )
+        zero_points = (given.x_zero_point, given.w_zero_point)
+        parts = integer_sums(given.x, given.w, *zero_points, call, forced)
+        if given.x_scale is None:
+            return from_canonical(functools.reduce(jnp.add, parts), frame)
+        return from_canonical(_rescaled(parts, given, activate, result), frame)
 
     return conv_plan.conv_plan(call, run)
 
 
-def _as_int8(values: jax.Array, zero_point: Any) -> tuple[jax.Array, Any]:
-    """The same real values as int8, for which processors have fast products."""
-    zero = None if zero_point is None else zero_point.astype(np.int32)
-    if values.dtype == np.int8:
-        return values, zero
-    shifted = (values ^ np.uint8(128)).astype(np.int8)
-    return shifted, jnp.int32(-128) if zero is None else zero - 128
-
-
-def _sums(given: _Operands, call: ConvCall, forced: str | None) -> jax.Array:
-    """`sum((x - a) * (w - b)) = sum(x * w) - b * sum(x) - a * sum(w - b)`."""
-    g = call.geometry
-    x, x_zero = _as_int8(extended(given.x, call.margins, call.padding_mode), given.x_zero_point)
-    w, w_zero = _as_int8(given.w, given.w_zero_point)
-    if x_zero is not None:
-        # Padding with the zero point is padding with zeros, less the zero point.
-        zero = x_zero.astype(np.int8)
-        x = resized(x - zero, [(v.low, v.high) for v in g.windows]) + zero
-        windows = tuple(Window(v.size, v.stride, v.dilation) for v in g.windows)
-        g = dataclasses.replace(g, sizes=x.shape[1:-1], windows=windows)
-    y = conv_plan.bind(Map.FORWARD, x, w, g, _INT32, forced)
-    if w_zero is not None:
-        per_group = dataclasses.replace(g, out_channels=g.groups)
-        ones = jnp.ones_like(w, shape=per_group.shape("w"))
-        totals = conv_plan.bind(Map.FORWARD, x, ones, per_group, _INT32, forced)
-        y -= w_zero * jnp.repeat(totals, g.group_out, -1)
-    if x_zero is not None:
-        # As a product: XLA takes seconds to fold a sum of constant weights.
-        rows = w.reshape(-1, g.out_channels)
-        weights = jnp.dot(
-            jnp.ones((1, len(rows)), np.int8), rows, preferred_element_type=_INT32
-        )
-        y -= x_zero * (weights if w_zero is None else weights - len(rows) * w_zero)
-    return y
-
-
-def _rescaled(sums: jax.Array, given: _Operands, activate: Any, dtype: np.dtype) -> jax.Array:
+def _rescaled(
+    parts: list[jax.Array], given: _Operands, activate: Any, dtype: np.dtype
+) -> jax.Array:
     def real(value: jax.Array | None) -> Any:
         return 0 if value is None else value.astype(np.float32)
 
     step = real(given.x_scale) * real(given.w_scale)
     addends = []
     if given.bias is not None:
-        bias = given.bias.reshape(*[1] * (sums.ndim - 1), -1)
+        bias = given.bias.reshape(*[1] * (parts[0].ndim - 1), -1)
         if dtypes.is_inexact(bias.dtype):
             addends.append(real(bias))
         else:
-            sums += bias.astype(np.int32)
+            parts = [*parts, bias]
     if given.residual is not None:
         scale = 1 if given.residual_scale is None else real(given.residual_scale)
         addends.append((real(given.residual) - real(given.residual_zero_point)) * scale)
+    sums = real_total(parts)
     if given.out_scale is not None and not addends and activate is None:
         # One multiplier, as integer runtimes use, so that ties fall as theirs do.
-        steps = real(sums) * divided(step, real(given.out_scale))
+        steps = sums * exact_quotient(step, real(given.out_scale))
         return saturated(steps, real(given.out_zero_point), dtype)
-    y = sum(addends, real(sums) * step)
+    y = sum(addends, sums * step)
     y = y if activate is None else activate(y)
     if given.out_scale is None:
         return y.astype(dtype)
-    return saturated(divided(y, real(given.out_scale)), real(given.out_zero_point), dtype)
+    return saturated(
+        exact_quotient(y, real(given.out_scale)), real(given.out_zero_point), dtype
+    )

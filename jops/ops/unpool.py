@@ -1,7 +1,7 @@
 """The partial inverse of a max pool."""
 
 import math
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -11,11 +11,13 @@ from jax.typing import ArrayLike
 
 from jops.lowerings import cells
 from jops.lowerings.pool.problem import pick, scatter
+from jops.ops.arrange import to_canonical
 from jops.ops.dispatch import Plan, dispatch
 from jops.ops.pool_plan import pool_plan
 from jops.primitives.pool import place_p
 from jops.shapes.arguments import PerAxis
-from jops.shapes.errors import ShapeError
+from jops.shapes.dtypes import is_inexact, lowest
+from jops.shapes.errors import ShapeError, in_terms_of
 from jops.shapes.geometry import PoolGeometry
 from jops.shapes.padding import Padding
 from jops.shapes.pool_call import parse_unpool
@@ -34,8 +36,8 @@ def max_unpool(
 ) -> jax.Array:
     """Puts each value of `y` at its index in a plane of zeros.
 
-    Where indices repeat, the last value stays and takes the gradient. An index
-    outside the plane is dropped.
+    Where indices repeat, the last value stays and takes the gradient. With an
+    `output_size`, an index outside the plane is dropped.
 
     Args:
         y: The values, as `max_pool` gives them.
@@ -43,9 +45,9 @@ def max_unpool(
         window: That pool's window.
         strides: That pool's strides. The default is `window`.
         padding: That pool's padding.
-        output_size: The spatial size of that pool's input. Give it whenever the
-            windows did not tile the input exactly: the default is the smallest
-            size that fits, and indices into a wider plane would land elsewhere.
+        output_size: The spatial size of that pool's input. The default is the
+            smallest size that fits. Indices that do not suit that size are an error, or
+            if they are traced, fill the result with NaN (integers, with their lowest value).
         layout: The axes of `y`, of `indices` and of the result.
 
     Examples:
@@ -54,46 +56,86 @@ def max_unpool(
         >>> jops.max_unpool(y, indices, (2,), output_size=5).ravel().tolist()
         [0, 3, 2, 0, 0]
     """
-    return dispatch(
-        _plan,
-        "max_unpool",
-        {"y": y, "indices": indices},
-        window=window,
-        strides=strides,
-        padding=padding,
-        output_size=output_size,
-        layout=layout,
-    )
+    options = dict(locals())
+    arrays = options.pop("y"), options.pop("indices")
+    return _unpool(*arrays, "own windows" if output_size is None else None, **options)
 
 
-def _plan(op: str, y: ShapeDtypeStruct, indices: ShapeDtypeStruct, **options: Any) -> Plan:
+def unpool_or_refuse(y: ArrayLike, indices: ArrayLike, **options: Any) -> jax.Array:
+    """`max_unpool` as other frameworks have it, where any index in the plane will do."""
+    defaults = {"strides": None, "padding": 0, "output_size": None, "layout": None}
+    return _unpool(y, indices, "plane", **defaults | options)
+
+
+def _unpool(y: ArrayLike, indices: ArrayLike, bounds: str | None, **options: Any) -> jax.Array:
+    options["bounds"] = bounds
+    with in_terms_of(None, keep_layouts=True, x="y"):
+        result = dispatch(_plan, "max_unpool", {"y": y, "indices": indices}, **options)
+    if bounds and not any(isinstance(i, jax.core.Tracer) for i in jax.tree.leaves(indices)):
+        with jax.ensure_compile_time_eval():
+            fits = np.all(dispatch(_plan_check, "max_unpool", {"indices": indices}, **options))
+        if not fits:
+            raise ShapeError(
+                f"max_unpool: `indices` do not come from a pool of shape {result.shape}. Give "
+                "the spatial size of the pool's input as `output_size`."
+            )
+    return result
+
+
+def _plan_check(op: str, indices: ShapeDtypeStruct, *, bounds: str, **options: Any) -> Plan:
+    call = parse_unpool(indices.shape, **options)
+
+    def run(indices: jax.Array) -> jax.Array:
+        canonical = to_canonical(indices, call.frame.layout, call.frame)
+        return _are_in_bounds(canonical, call.geometry, bounds)
+
+    return Plan(run=run, layouts=("", ""), sources=())
+
+
+def _plan(
+    op: str, y: ShapeDtypeStruct, indices: ShapeDtypeStruct, *, bounds: Any, **options: Any
+) -> Plan:
     if not jnp.issubdtype(indices.dtype, jnp.integer):
         raise TypeError(f"`indices` must be integers, but got {indices.dtype}.")
     if indices.shape != y.shape:
         raise ShapeError(f"`indices` has shape {indices.shape}, but `y` has {y.shape}.")
-    try:
-        call = parse_unpool(y.shape, **options)
-    except ShapeError as error:
-        # The layout rules know the data as `x`.
-        raise ShapeError(str(error).replace("`x`", "`y`")) from None
+    call = parse_unpool(y.shape, **options)
     g = call.geometry
 
     def unpool(y: jax.Array, indices: jax.Array) -> jax.Array:
         if y.size == 0:
             return lax.full_like(y, 0, shape=(0, *g.sizes, y.shape[-1]))
-        if indices.dtype.itemsize > 4:
-            indices = jnp.where((indices < 0) | (indices > math.prod(g.sizes)), -1, indices)
-        indices = indices.astype(np.int32)
-        values = y.astype(np.uint8) if y.dtype == np.bool_ else y
+        values, cell = y.astype(np.uint8) if y.dtype == np.bool_ else y, _as_int32(indices, g)
         if any(reach != 1 for reach in g.reach):
-            return _anywhere(values, indices, g).astype(y.dtype)
-        return lax.cond(
-            _are_in_own_windows(indices, g),
-            lambda: place_p.bind(values, indices, geometry=g, implementation=None),
-            lambda: _anywhere(values, indices, g),
-        ).astype(y.dtype)
+            result = _anywhere(values, cell, g)
+        else:
+            result = lax.cond(
+                jnp.all(_is_in_own_window(cell, g)),
+                lambda: place_p.bind(values, cell, geometry=g, implementation=None),
+                lambda: _anywhere(values, cell, g),
+            )
+        if bounds:
+            spoilt = np.nan if is_inexact(values.dtype) else lowest(values.dtype)
+            fits = _are_in_bounds(indices, g, bounds)
+            result = jnp.where(fits, result, np.array(spoilt, values.dtype))
+        return result.astype(y.dtype)
 
     return pool_plan(call, None, unpool)
+
+
+def _as_int32(indices: jax.Array, g: PoolGeometry) -> jax.Array:
+    if indices.dtype.itemsize > 4:
+        indices = jnp.clip(indices, -1, math.prod(g.sizes))
+    return indices.astype(np.int32)
+
+
+def _are_in_bounds(indices: jax.Array, g: PoolGeometry, bounds: str) -> jax.Array:
+    """A negative index stands for a window of padding alone."""
+    indices = _as_int32(indices, g)
+    # A stride leaves the size of a later axis in doubt, and with it the meaning of an index.
+    if bounds == "own windows" and any(cast(Window, w).stride > 1 for w in g.windows[1:]):
+        return jnp.all((indices < 0) | _is_in_own_window(indices, g))
+    return jnp.all(indices < cells.as_index(math.prod(g.sizes)))
 
 
 def _anywhere(y: jax.Array, indices: jax.Array, g: PoolGeometry) -> jax.Array:
@@ -103,8 +145,8 @@ def _anywhere(y: jax.Array, indices: jax.Array, g: PoolGeometry) -> jax.Array:
     return scatter(jnp.where(last == own + 1, y, np.zeros((), y.dtype)), indices, g.sizes)
 
 
-def _are_in_own_windows(indices: jax.Array, g: PoolGeometry) -> jax.Array:
-    """If so, and windows do not overlap, each cell has only one value to look at."""
+def _is_in_own_window(indices: jax.Array, g: PoolGeometry) -> jax.Array:
+    """If all are, and windows do not overlap, each cell has only one value to look at."""
     inside, rest = indices >= 0, indices
     outputs = cells.grid(indices.shape[1:-1])
     for window, n, output in reversed(list(zip(g.windows, g.sizes, outputs, strict=True))):
@@ -114,4 +156,4 @@ def _are_in_own_windows(indices: jax.Array, g: PoolGeometry) -> jax.Array:
         start = output * window.stride - cells.as_index(window.low)
         tap = cell - jnp.asarray(start, np.int32)[None, ..., None]
         inside &= (tap >= 0) & (tap < window.size)
-    return jnp.all(inside & (rest == 0))
+    return inside & (rest == 0)

@@ -29,6 +29,7 @@ from jops.shapes.layout import (
 )
 from jops.shapes.padding import (
     PADDING_MODES,
+    is_named,
     padded_windows,
     transposed_windows,
     unpadded_windows,
@@ -96,7 +97,7 @@ def parse_conv(
     try:
         call = _parse(options, x, w, addends)
     except ShapeError as error:
-        raise ShapeError(f"{error}{_fitting_layouts(options, x, w)}") from None
+        raise error.advising(_fitting_layouts(options, x, w)) from None
     if bias is not None and bias.shape != (call.out_channels,):
         raise ShapeError(
             f"`bias` has shape {bias.shape}, but the result has {call.out_channels} "
@@ -125,8 +126,8 @@ def _parse(
     try:
         out_channels = result_channels(kind, kernel, channels, groups)
     except ShapeError as error:
-        raise ShapeError(
-            f"{error} That is for `x` {x.shape} in {frame.layout} and `w` {w.shape} "
+        raise error.advising(
+            f" That is for `x` {x.shape} in {frame.layout} and `w` {w.shape} "
             f"in {kernel_layout}."
         ) from None
     if kind is Kind.DEPTHWISE:
@@ -142,6 +143,7 @@ def _parse(
             padding=options.padding,
             output_padding=options.output_padding,
             output_size=options.output_size,
+            causal=is_named(options.padding, "CAUSAL"),
         )
         terms = math.prod(map(Window.reach, windows, sizes))
     else:
@@ -152,6 +154,11 @@ def _parse(
     mode = choice(options.padding_mode, "padding_mode", PADDING_MODES)
     margins, padded_sizes = tuple((0, 0) for _ in axes), sizes
     if mode != "zeros":
+        if transposed and is_named(options.padding, "CAUSAL"):
+            raise ShapeError(
+                f'`padding_mode` "{mode}" would add later cells to earlier ones, so it does '
+                'not go with "CAUSAL" `padding`. Leave it out.'
+            )
         for window, n, axis in zip(windows, sizes, axes, strict=True):
             _check_extendable(window, n, axis)
         margins = tuple((window.low, window.high) for window in windows)
@@ -193,6 +200,11 @@ def _parse_layouts(options: ConvOptions, x: Shape, w: Shape) -> tuple[Frame, Lay
     implied = None
     if options.layout is None:
         implied = spatial_letters(options.kernel_layout, w)
+        if len(implied) >= len(x):
+            raise ShapeError(
+                f"`w` of shape {w} has {len(implied)} spatial axes, but `x` of shape {x} "
+                "has too few axes for those and its channels."
+            )
     layout = out_layout = data_layout(options.layout, x, implied)
     if options.out_layout is not None:
         out_layout = Layout.parse(options.out_layout, "out_layout").matching(layout)

@@ -1,5 +1,6 @@
 """Which dtype an op computes in, and which it returns."""
 
+import contextlib
 import functools
 from typing import Any, NamedTuple
 
@@ -8,15 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jops.shapes.arguments import choice
 from jops.shapes.errors import ShapeError
 from jops.shapes.sizes import surely_less
-
-_PRECISIONS = {
-    **dict.fromkeys(("default", "fastest", "bfloat16"), lax.Precision.DEFAULT),
-    **dict.fromkeys(("high", "tensorfloat32", "bfloat16_3x"), lax.Precision.HIGH),
-    **dict.fromkeys(("highest", "float32"), lax.Precision.HIGHEST),
-}
 
 
 def is_inexact(dtype: np.dtype) -> bool:
@@ -90,7 +84,11 @@ def conv_dtypes(
     x: np.dtype, w: np.dtype, addends: list[np.dtype], out_dtype: Any, terms: int
 ) -> ConvDtypes:
     """The dtypes of a convolution whose outputs each sum `terms` products."""
-    common = functools.reduce(_promote, addends, _promote(x, w))
+    given = [x, w, *addends]
+    if out_dtype is not None:
+        # JAX promotes no 8-bit float, but `out_dtype` leaves no doubt.
+        given = [sum_dtype(d) if is_inexact(d) and d.itemsize == 1 else d for d in given]
+    common = functools.reduce(_promote, given)
     if out_dtype is None:
         result = common if is_inexact(common) else sum_dtype(common)
     else:
@@ -127,10 +125,17 @@ def parse_precision(value: Any) -> lax.Precision:
     """Reads `precision`. Of a pair, the higher holds for both operands."""
     if isinstance(value, tuple) and len(value) == 2:
         return max(map(parse_precision, value), key=lambda each: each.value)
-    if isinstance(value, lax.Precision):
-        return value
     if value is None:
-        setting = jax.default_matmul_precision.value or "default"
-        # The other settings name matrix-product algorithms; this is the safe reading.
-        return _PRECISIONS.get(setting, lax.Precision.HIGHEST)
-    return _PRECISIONS[choice(value, "precision", _PRECISIONS)]
+        value = jax.default_matmul_precision.value or "default"
+    # lax applies these algorithms to matrix products only.
+    algorithms = lax.DotAlgorithm | lax.DotAlgorithmPreset
+    if (
+        isinstance(value, algorithms)
+        or str(value).upper() in lax.DotAlgorithmPreset.__members__
+    ):
+        return lax.Precision.DEFAULT
+    if isinstance(value, str | lax.Precision):
+        with contextlib.suppress(ValueError):
+            return lax.Precision(value.lower() if isinstance(value, str) else value)
+    error = ShapeError if isinstance(value, str) else TypeError
+    raise error(f'`precision` must be "default", "high" or "highest", but got {value!r}.')

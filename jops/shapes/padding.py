@@ -29,8 +29,8 @@ def unpadded_windows(
     )
 
 
-def depends_on_size(padding: Any) -> bool:
-    return isinstance(padding, str) and padding.upper().startswith("SAME")
+def is_named(padding: Any, prefix: str) -> bool:
+    return isinstance(padding, str) and padding.upper().startswith(prefix)
 
 
 def padded_windows(
@@ -91,21 +91,25 @@ def transposed_windows(
     padding: Any,
     output_padding: Any,
     output_size: Any,
+    causal: bool = False,
 ) -> tuple[tuple[Window, ...], tuple[int, ...]]:
-    """The padded windows and output sizes of a transposed op on an input of `sizes`."""
+    """The padded windows and output sizes of a transposed op on an input of `sizes`.
+
+    A `causal` one crops the high end only, since the adjoint of causal padding reads ahead.
+    """
     extras = per_axis(output_padding, "output_padding", axes, minimum=0)
-    same = depends_on_size(padding)
+    same = causal or is_named(padding, "SAME")
     if any(extras) and (same or output_size is not None):
         raise ShapeError(
-            '`output_padding` cannot be combined with `output_size` or "SAME" '
-            "padding, which fix the size themselves. Leave it out."
+            '`output_padding` cannot be combined with `output_size`, or with "SAME" or '
+            '"CAUSAL" padding, which fix the size themselves. Leave it out.'
         )
     wanted = None
     if output_size is not None:
         wanted = per_axis(output_size, "output_size", axes)
     elif same:
         wanted = tuple(n * w.stride for n, w in zip(sizes, windows, strict=True))
-    padded = padded_windows(windows, padding, wanted or sizes, axes)
+    padded = padded_windows(windows, 0 if causal else padding, wanted or sizes, axes)
     outputs = []
     for i, (window, n) in enumerate(zip(padded, sizes, strict=True)):
         least = (n - 1) * window.stride + 1 if same else window.input_size(n)

@@ -25,9 +25,15 @@ class PoolCall:
     geometry: PoolGeometry
 
 
-def _frame(shape: Shape, layout: Any, per_axis_argument: Any) -> Frame:
+def _frame(shape: Shape, layout: Any, per_axis_argument: Any, name: str = "window") -> Frame:
     spatial = None
     if layout is None and isinstance(per_axis_argument, tuple):
+        if len(per_axis_argument) >= len(shape) > 1:
+            raise ShapeError(
+                f"`{name}` has {len(per_axis_argument)} entries, but `x` of shape {shape} has "
+                f"at most {len(shape) - 1} spatial axes. Give no entry for the batch or the "
+                "channels."
+            )
         spatial = default_spatial(len(per_axis_argument))
     parsed = data_layout(layout, shape, spatial)
     return Frame(parsed, parsed, shape)
@@ -79,8 +85,8 @@ def parse_pool(
                 parse(_frame(shape, other, window))
             except (ShapeError, TypeError):
                 continue
-            raise ShapeError(
-                f"{error} That is for {frame.layout}; with `x` of shape {shape}, "
+            raise error.advising(
+                f" That is for {frame.layout}; with `x` of shape {shape}, "
                 f'layout="{other}" would fit.'
             ) from None
         raise
@@ -88,7 +94,7 @@ def parse_pool(
 
 def parse_adaptive(op: str, shape: Shape, output_size: Any, layout: Any) -> PoolCall:
     """An entry of `output_size` that is None keeps that axis's size."""
-    frame = _frame(shape, layout, output_size)
+    frame = _frame(shape, layout, output_size, "output_size")
     sizes, counts = frame.spatial_shape, output_size
     if isinstance(counts, tuple) and len(counts) == len(sizes):
         counts = tuple(
@@ -103,7 +109,10 @@ def parse_unpool(
     shape: Shape, *, window: Any, strides: Any, padding: Any, output_size: Any, layout: Any
 ) -> PoolCall:
     """The geometry is that of the pool which gave an array of `shape`."""
-    frame = _frame(shape, layout, window if isinstance(window, tuple) else output_size)
+    if isinstance(window, tuple):
+        frame = _frame(shape, layout, window)
+    else:
+        frame = _frame(shape, layout, output_size, "output_size")
     axes, pooled = frame.layout.spatial, frame.spatial_shape
     windows = _unpadded(frame, window, strides, 1)
     if output_size is None:

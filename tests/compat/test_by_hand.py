@@ -135,3 +135,48 @@ IMAGE, KERNEL = jnp.ones((1, 2, 4, 4)), jnp.ones((3, 2, 2, 2))
 def test_a_bad_attribute_is_named(op, arrays, attributes):
     with pytest.raises((jops.ShapeError, TypeError), match=next(iter(attributes))):
         op(*arrays, **attributes)
+
+
+@pytest.mark.parametrize(("value", "cells"), [(1, 41), (-7, 47), (2**24 + 1, 3)])
+def test_torch_divides_integers_exactly(value, cells):
+    x = np.full((1, 1, 1, cells), value, np.int32)
+    assert flat(jops.compat.torch.avg_pool2d(x, (1, cells))) == [value]
+
+
+def test_torch_refuses_indices_outside_the_plane():
+    F = jops.compat.torch
+    pooled = F.max_pool2d(np.arange(25.0).reshape(1, 1, 5, 5), 2, return_indices=True)
+    with pytest.raises(jops.ShapeError, match=r"^max_unpool2d: .*`output_size`"):
+        F.max_unpool2d(*pooled, 2)
+    assert np.isnan(jax.jit(lambda y, indices: F.max_unpool2d(y, indices, 2))(*pooled)).all()
+
+
+def test_names_and_hints_of_later_releases():
+    x, w = np.full((1, 1, 1, 1), 257, "f"), np.ones((1, 1, 1, 1), "f")
+    conv = functools.partial(jops.compat.paddle.fused_conv2d, x, w, use_onednn=True)
+    assert flat(conv(onednn_data_type="")) == [257]
+    assert flat(conv(onednn_data_type="bfloat16", mkldnn_data_type="")) == [256]
+    assert flat(jops.compat.mxnet.Convolution(x, w, no_bias=True, name="conv0")) == [257]
+    assert flat(jops.compat.mxnet.Pooling(x, kernel=(1, 1), name="pool0")) == [257]
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "message"),
+    [
+        (
+            "torch",
+            "conv2d",
+            r"`input` has 8 channels on axis C, but `weight` has 3 on its axis I\.$",
+        ),
+        ("paddle", "fused_conv2d", r"`input` has 8 .* `filter` has 3 on its axis I\.$"),
+        (
+            "tvm",
+            "conv2d",
+            r'`data` has 8 .* data_layout="NHWC", kernel_layout="OIHW" would fit',
+        ),
+    ],
+)
+def test_errors_are_in_the_terms_of_the_frontend(module, name, message):
+    function = getattr(getattr(jops.compat, module), name)
+    with pytest.raises(jops.ShapeError, match=f"^{name}: {message}"):
+        function(np.ones((1, 8, 8, 3), "f"), np.ones((4, 3, 2, 2), "f"))

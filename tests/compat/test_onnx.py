@@ -64,7 +64,8 @@ def test_official_cases(op):
         inputs, expected = (list(map(as_numpy, each)) for each in case.data_sets[0])
         if case.name == COUNTS_OVERHANG:
             expected = with_runtime(node, *inputs)
-        if "float4" in case.name:
+        # XLA's oldest supported release has no 6-bit floats.
+        if "float6" in case.name and jax.__version_info__ < (0, 11):
             continue
         for a, e in zip(run_node(node, *inputs), expected, strict=True):
             assert a.dtype == jax.dtypes.canonicalize_dtype(e.dtype), case.name
@@ -174,3 +175,54 @@ def test_gradient_and_unnamed_input():
 def test_the_unsupported_is_named(node, name):
     with pytest.raises(TypeError, match=f"`{name}`"):
         run_node(make_node(node[0], ["x"], ["y"], **node[1]), jnp.ones((1, 1, 4)))
+
+
+def test_a_channel_with_a_weight_scale_of_zero():
+    one, zero = np.array(1, "f"), np.array(0, "B")
+    x, w = np.full((1, 1, 2), 3, "B"), np.full((2, 1, 2), 2, "B")
+    inputs = (x, one, zero, w, np.array([0, 1], "f"), zero, one, np.array(7, "B"))
+    assert flat(run_node(make_node("QLinearConv", list("abcdefgh"), ["y"]), *inputs)[0]) == [
+        7,
+        19,
+    ]
+
+
+def test_a_wide_integer_convolution():
+    ones = np.ones((1, 4096, 3, 3), "B")
+    assert flat(run_node(make_node("ConvInteger", ["x", "w"], ["y"]), ones, ones)[0]) == [36864]
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("INT4", [-8, -2, 0, 2, 7, 7]),
+        ("UINT4", [0, 0, 0, 2, 7, 15]),
+        ("INT2", [-2, -2, 0, 1, 1, 1]),
+        ("UINT2", [0, 0, 0, 2, 3, 3]),
+        ("FLOAT4E2M1", [-6, -1.5, 0.5, 2, 6, 6]),
+    ],
+)
+def test_narrow_output_types(name, expected):
+    number = getattr(onnx.TensorProto, name)
+    node = make_node("QuantizeLinear", ["x", "s"], ["y"], output_dtype=number)
+    (y,) = run_node(node, np.array([-9, -1.5, 0.5, 2.5, 6.6, 20], "f"), np.array(1, "f"))
+    assert y.dtype == onnx.helper.tensor_dtype_to_np_dtype(number)
+    assert flat(y.astype("f")) == expected
+
+
+@pytest.mark.parametrize("dtype", ["float8_e8m0fnu", "int32"])
+def test_scales_with_no_arithmetic_of_their_own(dtype):
+    x, scale = np.array([-9.5, -2.5, 3.7, 100], "f"), np.array(2, dtype)
+    node = make_node("QuantizeLinear", ["x", "s", "z"], ["y"])
+    assert flat(run_node(node, x, scale, np.array(0, "b"))[0]) == [-5, -1, 2, 50]
+    node = make_node("DequantizeLinear", ["x", "s"], ["y"])
+    assert flat(run_node(node, np.array([-1.5, 3], "float8_e4m3fn"), scale)[0]) == [-3, 6]
+
+
+@pytest.mark.parametrize("op", ["AveragePool", "LpPool"])
+@pytest.mark.parametrize("auto_pad", ["SAME_UPPER", "SAME_LOWER"])
+@pytest.mark.parametrize("size", [7, 9, 11, 12])
+def test_same_padding_that_is_negative(op, auto_pad, size):
+    node = make_node(op, ["x"], ["y"], kernel_shape=[2], strides=[6], auto_pad=auto_pad)
+    x = np.arange(1, size + 1, dtype="f").reshape(1, 1, -1)
+    np.testing.assert_allclose(run_node(node, x)[0], with_runtime(node, x)[0], rtol=1e-6)

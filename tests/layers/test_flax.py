@@ -235,4 +235,42 @@ def test_flax_takes_the_drop_in_as_its_hook(rng, api):
     )
     stock, _ = api.build(api.stock.Conv, x, 4, 3, (3, 3))
     oracle.assert_close(hooked(variables, x), stock(variables, x))
-    assert jops.summary(hooked, variables, x).rows[0].lowering != ""
+    assert jops.summary(hooked, variables, x).rows[0].notes == ()
+    assert "jops_conv[" in str(jax.make_jaxpr(hooked)(variables, x))
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [("Conv", [3]), ("ConvTranspose", [3]), ("FusedConv", [3]), ("DepthwiseConv", [])],
+)
+class TestEveryLayer:
+    def test_takes_an_implementation(self, rng, api, name, arguments):
+        x, cls = normal(rng, 2, 20, 4), getattr(api.ours, name)
+        direct, variables = api.build(cls, x, 4, *arguments, (5,))
+        fourier, _ = api.build(cls, x, 4, *arguments, (5,), implementation="fft")
+        assert jops.summary(fourier, variables, x).rows[0].lowering == "fft"
+        oracle.assert_close(fourier(variables, x), direct(variables, x))
+
+    def test_says_when_channels_come_first(self, api, name, arguments):
+        x = np.ones((2, 7, 6, 4), "f")
+        apply, variables = api.build(getattr(api.ours, name), x, 4, *arguments, (3, 3))
+        with pytest.raises(
+            jops.ShapeError, match=f'^{name}: `inputs`.* layout="NCHW"'
+        ) as error:
+            apply(variables, x.transpose(0, 3, 1, 2))
+        assert "kernel_layout" not in str(error.value)
+
+
+def test_errors_name_the_arguments_of_the_layer(api):
+    x = np.ones((1, 2, 9, 3), "f")
+
+    def convolve():
+        apply, variables = api.build(api.ours.Conv, x, 3, 4, (3, 3), padding="VALID")
+        return apply(variables, x)
+
+    with pytest.raises(
+        jops.ShapeError, match=r"(?m)^Conv: `kernel_size` spans 3.*`inputs`.*`padding`\.$"
+    ):
+        convolve()
+    with pytest.raises(jops.ShapeError, match=r"^max_pool: `window_shape` has 4 entries"):
+        api.ours.max_pool(x, (1, 2, 2, 1))

@@ -225,6 +225,13 @@ class TestFaultsOfStockXla:
 
         oracle.assert_close(jax.jit(both)(row([1, 2, 3, 4])), row([2, 5, 7]))
 
+    def test_a_pad_that_crops_before_the_convolution(self, name):
+        def both(x):
+            x = jax.lax.pad(x, 0.0, [(0, 0, 1), (-1, 0, 0), (0, 0, 0)])
+            return jops.conv(x, taps([1, 1]), padding=[(1, 0)], implementation=name)
+
+        oracle.assert_close(jax.jit(both)(row([1, 2, 3, 4])), row([2, 5, 7]))
+
     def test_bias_gradient_in_bfloat16(self, name):
         x, w = jnp.ones((8, 32, 32, 1), jnp.bfloat16), jnp.ones((1, 1, 1, 1), jnp.bfloat16)
         grad = jax.grad(lambda b: jops.conv(x, w, b, implementation=name).sum())

@@ -94,7 +94,14 @@ def test_a_small_job_with_huge_steps(rng, channels, dilation):
     oracle.assert_close(
         y[0, 1, 1], np.einsum("hwi,hwio->o", x[0, :taps, :taps], w[:taps, :taps])
     )
-    assert dx.shape == x.shape
+    exact = np.zeros(x.shape)
+    for i, j in np.ndindex(2, 2):
+        for a, b in np.ndindex(2, 2):
+            # Tap `a` of output `o` reads cell `10**6 * (o - 1) + a * dilation`.
+            steps = [divmod(cell - tap * dilation, 10**6) for cell, tap in ((i, a), (j, b))]
+            if all(rest == 0 and o + 1 >= 0 for o, rest in steps):
+                exact[0, i, j] += w[a, b] @ np.asarray(y)[0, steps[0][0] + 1, steps[1][0] + 1]
+    oracle.assert_close(dx, exact)
 
 
 def test_a_small_pool_with_huge_steps(rng):

@@ -147,3 +147,11 @@ class TestFaultsOfStockXla:
     def test_negative_padding(self, name):
         y = jops.sum_pool(row([1, 2, 3, 4]), (1,), padding=[(-1, 0)], implementation=name)
         assert flat(y) == [2, 3, 4]
+
+    def test_a_pad_that_crops_before_the_pool(self, name):
+        def both(x):
+            x = jax.lax.pad(x, 0.0, [(0, 0, 1), (-1, 0, 0), (0, 0, 0)])
+            options = {"strides": 1, "padding": [(1, 0)], "implementation": name}
+            return jops.sum_pool(x, (2,), **options), jops.max_pool(x, (2,), **options)
+
+        assert list(map(flat, jax.jit(both)(row([9, 2, 3, 4])))) == [[2, 5, 7], [2, 3, 4]]

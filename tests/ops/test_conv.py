@@ -1,4 +1,5 @@
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -41,6 +42,12 @@ TRANSPOSED = {  # options, expected for [1, 2, 3] under [1, 10, 100] at stride 2
     "zeros at the end": ({"output_padding": 1}, [1, 10, 102, 20, 203, 30, 300, 0]),
     "same": ({"padding": "SAME"}, [1, 10, 102, 20, 203, 30]),
     "same with a size": ({"padding": "SAME", "output_size": 5}, [10, 102, 20, 203, 30]),
+    "causal": ({"padding": "CAUSAL"}, [1, 10, 102, 20, 203, 30]),
+    "causal, stride 1": ({"padding": "causal", "strides": 1}, [1, 12, 123]),
+    "causal, stride 4": (
+        {"padding": "CAUSAL", "strides": 4},
+        [1, 10, 100, 0, 2, 20, 200, 0, 3, 30, 300, 0],
+    ),
     "stride 1": ({"strides": 1}, [1, 12, 123, 230, 300]),
 }
 
@@ -230,3 +237,27 @@ def test_precision_is_read_where_the_call_is_made():
     x, w = jnp.ones((8, 32, 32, 128)), jnp.ones((3, 3, 128, 128))
     assert "HIGHEST" in jax.jit(lowering).lower(x, w).as_text()
     assert jops.summary(lowering, x, w).rows[0].lowering != "winograd"
+
+
+def test_causal_upsampling_does_not_read_ahead():
+    y = jops.conv_transpose(row(np.arange(8) == 4), taps([1] * 8), strides=4, padding="CAUSAL")
+    assert flat(y) == [0] * 16 + [1] * 8 + [0] * 8
+
+
+@pytest.mark.parametrize("w_type", ["float8_e4m3fn", "float8_e5m2"])
+def test_8_bit_floats_with_a_wider_result(w_type):
+    y = jops.conv(row([448, 1], "float8_e4m3fn"), taps([2, 0.5], w_type), out_dtype="float32")
+    assert (flat(y), y.dtype) == ([896.5], np.float32)
+
+
+@pytest.mark.parametrize(
+    "setting", ["BF16_BF16_F32", "F32_F32_F32", "tensorfloat32", "float32"]
+)
+def test_a_default_precision_means_what_it_does_to_lax(setting):
+    def precision(conv):
+        with jax.default_matmul_precision(setting):
+            traced = jax.jit(conv).trace(np.ones((2, 2, 2), "f"), np.ones((2, 2, 2), "f"))
+            text = traced.lower(lowering_platforms=("tpu",)).as_text()
+        return set(re.findall(r"precision (\w+)", text))
+
+    assert precision(jops.conv) == precision(lambda x, w: jax.lax.conv(x, w, (1,), "VALID"))

@@ -193,7 +193,8 @@ def test_unpool_counts_a_repeated_index_once():
     ],
 )
 def test_unpool_takes_any_indices(indices, expected, gradient):
-    y, pullback = jax.vjp(lambda y: jops.max_unpool(y, row(indices, int), (2,)), row([3, 2]))
+    unpool = functools.partial(jops.max_unpool, indices=row(indices, int), window=(2,))
+    y, pullback = jax.vjp(functools.partial(unpool, output_size=4), row([3, 2]))
     assert (flat(y), flat(pullback(row([0, 1, 2, 3]))[0])) == (expected, gradient)
 
 
@@ -216,3 +217,30 @@ def test_unpool_inverts_the_pool(rng, window, stride, pad, ceil_mode):
     pooled = jops.max_pool(x, window, **options, ceil_mode=ceil_mode, return_indices=True)
     y = jops.max_unpool(*pooled, window, **options, output_size=(7, 8))
     np.testing.assert_array_equal(y, x * won.reshape(x.shape))
+
+
+@pytest.mark.parametrize("shape", [(5, 5), (4, 5)])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_unpool_does_not_guess_a_size(shape, sign):
+    x = sign * np.arange(np.prod(shape), dtype="f").reshape(1, *shape, 1)
+    pooled = jops.max_pool(x, 2, return_indices=True)
+    with pytest.raises(jops.ShapeError, match="`output_size`"):
+        jops.max_unpool(*pooled, 2)
+    assert np.isnan(jax.jit(functools.partial(jops.max_unpool, window=2))(*pooled)).all()
+
+
+@pytest.mark.parametrize("p", [1, 1.5, 2, 3])
+@pytest.mark.parametrize("size", [1e20, 1e-19, 1e37, 1e-35, 4e12, 2e-13])
+def test_norms_keep_the_range_of_floats(size, p):
+    x = row([size, size, size / 2, size / 4, 0, 1])
+    axes = oracle.sliding((6,), window=(4,), strides=(1,), padding=[(0, 0)], dilation=(1,))
+    reduce, slopes = oracle.NORM(p)
+    y, pullback = jax.vjp(functools.partial(jops.lp_pool, window=(4,), strides=1, p=p), x)
+    np.testing.assert_allclose(y, oracle.pool(x, axes, reduce), rtol=1e-5)
+    ones = np.ones(y.shape, "f")
+    oracle.assert_close(pullback(ones)[0], oracle.pool_grad(x, axes, ones, slopes))
+
+
+def test_means_of_equal_integers_are_exact():
+    for n in (41, 47, 55, 61):
+        assert flat(jops.avg_pool(row([1] * n, np.int32), (n,))) == [1]

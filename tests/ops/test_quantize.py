@@ -145,3 +145,40 @@ def test_fold_batch_norm(rng, op, shape, options, fold):
     oracle.assert_close(
         op(x, *folded, **options), (y + bias - mean) / np.sqrt(var + 0.01) * scale + offset
     )
+
+
+@pytest.mark.parametrize("array", [np.asarray, jnp.asarray])
+def test_a_channel_of_zeros_has_a_scale_of_zero(array):
+    w = array(np.array([[0.5, 0], [-1, 0]], "f"))
+    scale = abs(w).max(0) / 127
+    faked, pullback = jax.vjp(lambda w: jops.fake_quantize(w, scale, axis=1), w)
+    oracle.assert_close(faked, [[64 / 127, 0], [-1, 0]])
+    assert flat(pullback(jnp.ones((2, 2)))[0]) == [1] * 4
+    assert flat(jops.quantize(w, scale, axis=1)) == [64, 0, -127, 0]
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_large_bias_does_not_wrap(sign):
+    x, w = row([100 * sign], np.int8), taps([100], np.int8)
+    conv = functools.partial(jops.quantized_conv, x, w, x_scale=1, w_scale=1)
+    oracle.assert_close(
+        flat(conv(np.array([sign * (2**31 - 1)], np.int32))), [sign * (2**31 + 1e4)]
+    )
+    with pytest.raises(jops.ShapeError, match="`bias`"):
+        conv(np.array([sign * 2**32]))
+
+
+@pytest.mark.parametrize(("zero", "meant"), [(200, 200), (2.9999998, 3), (-2.9999998, -3)])
+def test_a_computed_zero_point(zero, meant):
+    x, w, zero = row([1, 2, 3], np.int8), taps([1, 1, 1], np.int8), jnp.array(zero)
+    y = jops.quantized_conv(x, w, x_scale=1, w_scale=1, x_zero_point=zero, padding=1)
+    assert flat(y) == [3 - 2 * meant, 6 - 3 * meant, 5 - 2 * meant]
+    assert flat(jops.quantize(-100.0, 1.0, zero)) == [meant - 100]
+    assert flat(jops.dequantize(x, 1.0, zero)) == [1 - meant, 2 - meant, 3 - meant]
+
+
+@pytest.mark.parametrize("groups", [1, 2])
+def test_sums_past_int32(groups):
+    x, w = np.full((1, 9, 8192 * groups), 255, "B"), np.full((9, 8192, 2), 255, "B")
+    y = jops.quantized_conv(x, w, x_scale=1, w_scale=1, groups=groups)
+    oracle.assert_close(flat(y), [9 * 8192 * 255**2] * 2)

@@ -134,7 +134,7 @@ def test_an_export_runs_without_jops(rng, tmp_path):
     assert all(name == "shape_assertion" or name.startswith("stablehlo") for name in targets)
     # Which lowering suits the dense layer depends on the release of jax.
     dense_lowering, *others = (row.lowering for row in jops.summary(model, spec).rows)
-    assert dense_lowering in ("winograd", "planar")
+    assert dense_lowering in ("patches", "planar")
     assert others == ["depthwise", "gathered"]
     assert "stablehlo.gather" in exported.mlir_module()
     (tmp_path / "model").write_bytes(exported.serialize())
@@ -143,3 +143,11 @@ def test_an_export_runs_without_jops(rng, tmp_path):
     plain = {"strides": (1, 1), "padding": [(0, 0)] * 2, "dilation": (1, 1)}
     y = oracle.conv(oracle.conv(x, dense, **plain), thin, **plain, groups=64)
     oracle.assert_close(np.load(tmp_path / "y.npy"), y.reshape(5, 10, 2, 10, 2, 64).max((2, 4)))
+
+
+def test_a_large_depthwise_window_with_a_symbolic_batch(rng):
+    x, w = normal(rng, 2, 28, 28, 64), normal(rng, 9, 9, 1, 64)
+    options = {"strides": (1, 1), "padding": [(4, 4)] * 2, "dilation": (1, 1), "groups": 64}
+    specs = export.symbolic_args_specs((x, w), ("b, ...", "..."))
+    exported = export.export(jax.jit(functools.partial(jops.conv, **options)))(*specs)
+    oracle.assert_close(exported.call(x, w), oracle.conv(x, w, **options))

@@ -1,6 +1,7 @@
 """Any argument of any public function may be wrong, and the error names it."""
 
 import inspect
+import pathlib
 import re
 
 import jax
@@ -12,6 +13,7 @@ from hypothesis import strategies as st
 
 import jops
 
+PACKAGE = pathlib.Path(jops.__file__).parent
 X, W, ONES = np.ones((2, 6, 5, 4), "f"), np.ones((3, 2, 4, 4), "f"), np.ones(4, "f")
 BYTES = {"x": X.astype(np.int8), "w": W.astype(np.int8)}
 VALID = {
@@ -77,7 +79,9 @@ def test_a_result_or_a_clear_error(name, data):
     except (jops.ShapeError, TypeError) as error:
         message, source = str(error), inspect.trace()[-1].filename
         if isinstance(error, TypeError):
-            assert "jops" in source or message.startswith(f"{name}: `")
+            assert pathlib.Path(source).is_relative_to(PACKAGE) or message.startswith(
+                f"{name}: `"
+            )
         assert set(re.findall(r"`(\w+)`", message)) & set(parameters), message
     else:
         given_empty = any(

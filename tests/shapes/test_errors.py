@@ -104,6 +104,24 @@ CASES = {  # function, shapes, options, parts of the message
         {"window": (2, 2), "layout": "NWC"},
         ["`window` has 2", "are 1"],
     ),
+    "a window over every axis": (
+        jops.max_pool,
+        [IMAGE],
+        {"window": (1, 2, 2, 1)},
+        ["`window` has 4 entries", "no entry for the batch or the channels"],
+    ),
+    "a kernel with too many axes": (
+        jops.conv,
+        [(8, 4), KERNEL],
+        {},
+        ["2 spatial axes", "too few"],
+    ),
+    "causal upsampling that wraps": (
+        jops.conv_transpose,
+        [IMAGE, (3, 3, 6, 4)],
+        {"padding": "CAUSAL", "padding_mode": "circular"},
+        ["`padding_mode`", "Leave it out"],
+    ),
     "bias": (jops.conv, [IMAGE, KERNEL, (4,)], {}, ["`bias`", "(6,)"]),
     "residual": (
         jops.fused_conv,

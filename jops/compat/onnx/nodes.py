@@ -12,7 +12,13 @@ from jops.compat.attributes import refuse_unknown
 from jops.compat.onnx import convolutions, pools, quantization
 from jops.ops import adaptive, conv, layout
 from jops.ops.dispatch import as_array
+from jops.shapes.errors import in_terms_of
 
+_NAMES: dict[str, Any] = {
+    **{"x": "X", "y": "X", "w": "W", "bias": "B", "indices": "I"},
+    **{"window": "kernel_shape", "padding": "pads", "dilation": "dilations", "groups": "group"},
+    "output_size": "output_shape",
+}
 # By the numbers of `AttributeProto.AttributeType`.
 _ATTRIBUTE_FIELDS = {1: "f", 2: "i", 3: "s", 7: "ints"}
 
@@ -48,7 +54,8 @@ def run_node(node: Any, *inputs: Any) -> tuple[jax.Array, ...]:
     ]
     if op == "MaxPool":
         arrays.append(any(node.output[1:]))
-    results = function(*arrays, **attributes)
+    with in_terms_of(op, **_NAMES):
+        results = function(*arrays, **attributes)
     return results if isinstance(results, tuple) else (results,)
 
 

@@ -7,21 +7,38 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.core import max_dim
 
 from jops.compat.attributes import axes, channels_first
 from jops.compat.onnx.windows import sliding
 from jops.ops import pool, unpool
-from jops.shapes.arguments import frozen
+from jops.shapes.arguments import frozen, per_axis
 from jops.shapes.errors import ShapeError
-from jops.shapes.sizes import check_indexable
+from jops.shapes.layout import default_spatial
+from jops.shapes.padding import unpadded_windows
+from jops.shapes.sizes import ceil_div, check_indexable
 
 
 def _pool_options(x: Any, given: dict[str, Any]) -> dict[str, Any]:
     options = sliding(x, given["strides"], given["pads"], given["auto_pad"], given["dilations"])
-    return options | {
-        "window": axes(given["kernel_shape"], "kernel_shape"),
-        "ceil_mode": given["ceil_mode"],
-    }
+    options |= {"window": axes(given["kernel_shape"], "kernel_shape")}
+    if options["padding"] not in ("SAME", "SAME_LOWER"):
+        return options | {"ceil_mode": given["ceil_mode"]}
+    return options | {"padding": _same_padding(x.shape[2:], options)}
+
+
+def _same_padding(sizes: tuple[int, ...], options: dict[str, Any]) -> list[tuple[int, int]]:
+    """A pool's total may be negative, and ONNX Runtime halves it towards zero."""
+    spatial = default_spatial(len(sizes))
+    taps = per_axis(options["window"], "kernel_shape", spatial)
+    windows = unpadded_windows(taps, options["strides"], options["dilation"], spatial)
+    pairs = []
+    for window, n in zip(windows, sizes, strict=True):
+        total = window.input_size(ceil_div(n, window.stride)) - n
+        twice = total + (options["padding"] == "SAME_LOWER")
+        low = max_dim(twice, 0) // 2 - max_dim(-twice, 0) // 2
+        pairs.append((low, total - low))
+    return pairs
 
 
 def max_pool(
@@ -113,7 +130,7 @@ def max_unpool(
             f"MaxUnpool: `output_shape` is {shape}, but the input has {x.ndim} axes."
         )
     # The indices count through the whole tensor, so it is one long plane.
-    y = unpool.max_unpool(
-        x.reshape(-1, 1), indices.reshape(-1, 1), (1,), output_size=math.prod(shape)
+    y = unpool.unpool_or_refuse(
+        x.reshape(-1, 1), indices.reshape(-1, 1), window=(1,), output_size=math.prod(shape)
     )
     return y.reshape(shape)

@@ -63,12 +63,7 @@ def pick(problem: Problem, forced: str | None = None) -> Lowering:
     on_cpu = problem.target.platform == "cpu"
     if not on_cpu and not _definition_fails(problem):
         return xla.LOWERING
-    direct = not on_cpu or g.precision is lax.Precision.HIGHEST
-    able = [
-        lowering
-        for lowering in LOWERINGS.values()
-        if (lowering.direct or not direct) and lowering.refusal(g) is None
-    ]
+    able = [each for each in LOWERINGS.values() if each.direct and each.refusal(g) is None]
     return min(able, key=lambda lowering: lowering.cost(problem))
 
 

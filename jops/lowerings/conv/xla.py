@@ -18,7 +18,7 @@ from jops.lowerings.conv.problem import (
     swap_channels,
     widened,
 )
-from jops.lowerings.edges import resized, spread_out
+from jops.lowerings.edges import apart_from_padding, resized, spread_out
 from jops.shapes.geometry import Map
 from jops.shapes.sizes import are_static
 from jops.shapes.window import Window
@@ -39,7 +39,7 @@ def _convolve(
     # Accelerators sum 16-bit operands in float32 by themselves.
     native = problem.target.platform != "cpu" and problem.out_dtype == g.dtype
     return lax.conv_general_dilated(
-        lhs,
+        apart_from_padding(lhs, problem.target.platform),
         rhs,
         dimension_numbers=lax.ConvDimensionNumbers(*full),
         precision=g.precision,
