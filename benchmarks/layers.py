@@ -48,24 +48,27 @@ class Layer:
         return self.kind in ("max", "avg")
 
     def operands(self, rng: np.random.Generator) -> list[jax.Array]:
-        """The input and, for a convolution, a kernel as Keras stores it."""
+        """The input and, for a convolution, a kernel as Keras stores it, and a bias."""
         shapes = [self.shape]
         if not self.is_pool:
             narrow, wide = self.shape[-1], self.outputs
             if self.kind == "transposed":
                 narrow, wide = wide, narrow
             shapes.append((*self.taps, narrow // self.groups, wide))
+            shapes.append((self.outputs,))
         return [jnp.asarray(rng.standard_normal(each, np.float32)) for each in shapes]
 
-    def jops(self, x: jax.Array, w: Any = None, **options: Any) -> jax.Array:
+    def jops(self, x: jax.Array, w: Any = None, bias: Any = None, **options: Any) -> jax.Array:
         options |= {"strides": self.stride, "padding": self.pads}
         if self.is_pool:
             pool = jops.max_pool if self.kind == "max" else jops.avg_pool
             return pool(x, self.taps, **options)
         conv = jops.conv if self.kind == "conv" else jops.conv_transpose
-        return conv(x, w, dilation=self.dilation, groups=self.groups, **options)
+        return conv(x, w, bias, dilation=self.dilation, groups=self.groups, **options)
 
-    def stock(self, x: jax.Array, w: Any = None, channels_first: bool = False) -> jax.Array:
+    def stock(
+        self, x: jax.Array, w: Any = None, bias: Any = None, channels_first: bool = False
+    ) -> jax.Array:
         """What Flax's layers call."""
         pads, strides = [(p, p) for p in self.pads], (self.stride,) * self.rank
         if self.is_pool:
@@ -82,16 +85,18 @@ class Layer:
         )
         options = {"rhs_dilation": dilation, "dimension_numbers": (data, kernel, data)}
         if self.kind == "conv":
-            return lax.conv_general_dilated(
+            y = lax.conv_general_dilated(
                 x, w, strides, pads, feature_group_count=self.groups, **options
             )
-        full = [
-            (self.dilation * (k - 1) - p,) * 2
-            for k, p in zip(self.taps, self.pads, strict=True)
-        ]
-        return lax.conv_transpose(x, w, strides, full, transpose_kernel=True, **options)
+        else:
+            full = [
+                (self.dilation * (k - 1) - p,) * 2
+                for k, p in zip(self.taps, self.pads, strict=True)
+            ]
+            y = lax.conv_transpose(x, w, strides, full, transpose_kernel=True, **options)
+        return y if bias is None else y + bias.reshape(-1, *[1] * self.rank * channels_first)
 
-    def torch(self, x: Any, w: Any = None) -> Any:
+    def torch(self, x: Any, w: Any = None, bias: Any = None) -> Any:
         name = {"conv": "conv", "transposed": "conv_transpose"}.get(
             self.kind, f"{self.kind}_pool"
         )
@@ -99,12 +104,14 @@ class Layer:
         if self.is_pool:
             return function(x, self.taps, self.stride, self.pads)
         return function(
-            x, w, None, self.stride, self.pads, dilation=self.dilation, groups=self.groups
+            x, w, bias, self.stride, self.pads, dilation=self.dilation, groups=self.groups
         )
 
 
 def channels_first(x: Any, is_kernel: bool = False) -> Any:
     last = x.ndim - 1
+    if last == 0:
+        return x
     return x.transpose(
         (last, last - 1, *range(last - 1)) if is_kernel else (0, last, *range(1, last))
     )

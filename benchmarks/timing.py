@@ -10,7 +10,9 @@ import numpy as np
 
 _ROUNDS = 4
 _SECONDS_PER_ROUND = 0.03
-_SECONDS_PER_CONTENDER = 1.0
+_SAMPLES_PER_ROUND = 3
+# A contender that takes longer than this over all rounds gets fewer of them.
+_SECONDS_PER_CONTENDER = 2.0
 # Long enough for the idle threads of the last contender to stop spinning.
 _PAUSE = 0.015
 
@@ -67,7 +69,9 @@ def race(contenders: Mapping[str, Contender], tolerance: float = 1e-4) -> None:
                 continue
             time.sleep(_PAUSE)
             times: list[float] = []
-            while sum(times) < _SECONDS_PER_ROUND:
+            while sum(times) < _SECONDS_PER_ROUND or (
+                len(times) < _SAMPLES_PER_ROUND and sum(times) < _SECONDS_PER_CONTENDER
+            ):
                 start = time.perf_counter()
                 contender.run()
                 times.append(time.perf_counter() - start)

@@ -18,7 +18,8 @@ def test_importing_needs_no_framework_and_changes_no_setting():
     run = python(
         "import sys, jax; before = dict(jax.config.values); import jops.compat;"
         "assert before == dict(jax.config.values);"
-        "assert not {'flax', 'torch', 'onnx', 'tvm', 'paddle', 'mxnet'} & set(sys.modules)"
+        "assert not {'flax', 'torch', 'onnx', 'tvm', 'paddle', 'mxnet', 'llvmlite'}"
+        " & set(sys.modules)"
     )
     assert run.returncode == 0, run.stderr
 

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 
-from jops.lowerings.conv.problem import flip_taps, swap_channels
+from jops.lowerings.conv.weights import adjoint_kernel
 from jops.lowerings.edges import resized, spread_out
 from jops.ops.conv import conv, conv_transpose, fused_conv
 from jops.ops.dispatch import as_array
@@ -181,7 +181,7 @@ def convolve(
             margins = explicit_padding(padding, layout.spatial)
             return _transposed(
                 x,
-                _adjoint_kernel(kernel, groups),
+                adjoint_kernel(kernel, groups),
                 bias,
                 groups,
                 layout,
@@ -204,10 +204,6 @@ def convolve(
     )
 
 
-def _adjoint_kernel(kernel: jax.Array, groups: int) -> jax.Array:
-    return flip_taps(swap_channels(kernel, groups))
-
-
 def _transposed(
     x: jax.Array,
     kernel: jax.Array,
@@ -219,10 +215,8 @@ def _transposed(
     options: dict[str, Any],
 ) -> jax.Array:
     """Flax pads the dilated input, and full padding is no cropping."""
-    crops = [
-        (w.span - 1 - low, w.span - 1 - high)
-        for w, (low, high) in zip(windows, margins, strict=True)
-    ]
+    padded = (w.with_padding(*pair) for w, pair in zip(windows, margins, strict=True))
+    crops = [(w.low, w.high) for w in map(Window.with_opposite_padding, padded)]
     kernel_layout = f"{''.join(layout.spatial)}OI"
     return conv_transpose(
         x, kernel, bias, padding=crops, groups=groups, kernel_layout=kernel_layout, **options
@@ -271,7 +265,7 @@ def convolve_transposed(layer: Any, x: Any, kernel: Any, bias: Any) -> jax.Array
         frozen(layer.output_padding, "output_padding"), "output_padding", layout.spatial, 0
     )
     margins = [(low, high + extra) for (low, high), extra in zip(margins, extras, strict=True)]
-    kernel = kernel if layer.transpose_kernel else _adjoint_kernel(kernel, groups)
+    kernel = kernel if layer.transpose_kernel else adjoint_kernel(kernel, groups)
     if padding != "CIRCULAR":
         return _transposed(x, kernel, bias, groups, layout, windows, margins, options)
     if any(extras):

@@ -85,9 +85,7 @@ class Blocks:
                 number = lax.div(number, divisor)
         return starts[::-1]
 
-    def _loop(
-        self, step: Callable[[list[Index], jax.Array], jax.Array], initial: jax.Array
-    ) -> jax.Array:
+    def _loop(self, step: Callable[[list[Index], Any], Any], initial: Any) -> Any:
         return lax.fori_loop(
             np.int32(0),
             jnp.asarray(self.count, np.int32),
@@ -129,10 +127,16 @@ class Blocks:
         if self.box == self.grid:
             return part(Block([0] * len(self.box), self.box))
         overhangs = any(n % size != 0 for n, size in zip(self.grid, self.box, strict=True))
-        return self._loop(
-            lambda starts, total: total + part(Block(starts, self.box, overhangs)),
-            jnp.zeros(shape, dtype),
-        )
+
+        def add(starts: list[Index], sums: Any) -> Any:
+            # Kahan's compensation, so that the sum of many blocks does not drift.
+            total, lost = sums
+            term = part(Block(starts, self.box, overhangs)) + lost
+            return total + term, jnp.nan_to_num(
+                term - (total + term - total), posinf=0, neginf=0
+            )
+
+        return self._loop(add, (jnp.zeros(shape, dtype),) * 2)[0]
 
 
 def _piece(n: int, room: int) -> int:

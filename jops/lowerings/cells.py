@@ -45,7 +45,7 @@ def grid(sizes: Sequence[int], rank: int | None = None) -> list[Index]:
     return [along(count_to(n), axis, rank) for axis, n in enumerate(sizes, rank - len(sizes))]
 
 
-def only(valid: Index, index: Index) -> Index:
+def masked_index(valid: Index, index: Index) -> Index:
     """`index` where it is valid, and -1 elsewhere."""
     traced = isinstance(valid, jax.Array) or isinstance(index, jax.Array)
     return (jnp if traced else np).where(valid, index, -1)
@@ -56,34 +56,37 @@ def bin_edges(bins: Bins, n: int, output: Index) -> tuple[Index, Index]:
 
 
 def within(n: int, index: Index) -> Index:
-    return only((index >= 0) & (index < as_index(n)), index)
+    return masked_index((index >= 0) & (index < as_index(n)), index)
 
 
 def source(window: PoolAxis, n: int, output: Index, tap: Index) -> Index:
     """The cell, of `n`, that `output` reads at `tap`."""
     if isinstance(window, Bins):
         first, end = bin_edges(window, n, output)
-        return only(first + tap < end, first + tap)
+        return masked_index(first + tap < end, first + tap)
     cell = output * as_index(window.stride) + tap * window.dilation - as_index(window.low)
     first, end = -min_dim(window.low, 0), n + min_dim(window.high, 0)
     exists = (tap < as_index(window.size)) & (output < as_index(window.output_size(n)))
-    return only(exists & (cell >= as_index(first)) & (cell < as_index(end)), cell)
+    return masked_index(exists & (cell >= as_index(first)) & (cell < as_index(end)), cell)
 
 
-def reader(window: PoolAxis, n: int, cell: Index, slot: Index) -> tuple[Index, Index]:
+def sources(
+    windows: Sequence[PoolAxis], sizes: Sequence[int], taps: Sequence[Index]
+) -> list[Index]:
+    """The cells that all outputs read at a tap."""
+    outputs = grid([v.output_size(n) for v, n in zip(windows, sizes, strict=True)])
+    return list(map(source, windows, sizes, outputs, taps))
+
+
+def output_index(window: PoolAxis, n: int, cell: Index, slot: Index) -> tuple[Index, Index]:
     """One of the `window.reach(n)` outputs that read `cell`, and its tap."""
     if isinstance(window, Bins):
         output = _scaled(cell, window.count, n) + slot
-        return only(output < -_scaled(-cell - 1, window.count, n), output), None
+        return masked_index(output < -_scaled(-cell - 1, window.count, n), output), None
     tap = _first_tap(window, cell + as_index(window.low)) + slot * window.period
-    output = reader_at(window, n, cell, tap)
-    return output, only(output >= 0, tap)
-
-
-def reader_at(window: Window, n: int, cell: Index, tap: Index) -> Index:
-    """The output that reads `cell` at `tap`."""
     output = (cell + as_index(window.low) - tap * window.dilation) // window.stride
-    return only((output >= 0) & (tap >= 0) & (source(window, n, output, tap) == cell), output)
+    output = masked_index((output >= 0) & (source(window, n, output, tap) == cell), output)
+    return output, masked_index(output >= 0, tap)
 
 
 def _first_tap(window: Window, position: Index) -> Index:
@@ -131,7 +134,6 @@ def read(
     *,
     examples: Index = None,
     shape: Sequence[int] = (),
-    length: int | None = None,
 ) -> jax.Array:
     """`(N, *spatial, C) -> (N, *broadcast(indices), C)`, with one index per axis.
 
@@ -142,16 +144,13 @@ def read(
         examples: The examples to read, if not all.
         shape: A shape to broadcast the indices to. XLA stores a gather whose result
             is broadcast, and fuses one whose indices are.
-        length: If given, a last index starts a run of that many channels.
     """
     if x.dtype.name in ("bfloat16", "float16"):
         # XLA would widen the whole array, gather from that, and narrow the result.
         bits = None if fill is None else np.array(fill, x.dtype).view(np.uint16)
-        rows = read(
-            x.view(np.uint16), indices, bits, examples=examples, shape=shape, length=length
-        )
+        rows = read(x.view(np.uint16), indices, bits, examples=examples, shape=shape)
         return rows.view(x.dtype)
-    values = gather(x, indices, examples, shape, length)
+    values = gather(x, indices, examples, shape)
     doubtful = [i for i in indices if isinstance(i, jax.Array) or np.min(i) < 0]
     if examples is not None:
         doubtful.append(along(examples, 0, values.ndim - 1))
@@ -166,7 +165,6 @@ def gather(
     indices: Sequence[Index],
     examples: Index = None,
     shape: Sequence[int] = (),
-    length: int | None = None,
 ) -> jax.Array:
     """`read` without the fill."""
     starts = list(map(_int32, indices))
@@ -185,8 +183,8 @@ def gather(
             [jnp.broadcast_to(i[..., None], (*shape, 1)) for i in starts], len(shape)
         ),
         lax.GatherDimensionNumbers((len(shape),), rows, indexed, batching, batching),
-        (*[1] * (x.ndim - 1), length or x.shape[-1]),
-        mode="promise_in_bounds",  # XLA clamps an index of -1.
+        (*[1] * (x.ndim - 1), x.shape[-1]),
+        mode="clip",
     )
 
 

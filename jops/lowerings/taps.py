@@ -12,7 +12,6 @@ import numpy as np
 from jax import lax
 
 from jops.lowerings.cells import Index
-from jops.lowerings.loops import vectorized
 from jops.shapes.sizes import are_static, ceil_div
 
 MOST_UNROLLED = 64
@@ -30,7 +29,7 @@ def combined(terms: Iterable[jax.Array], combine: Combine = lax.add) -> jax.Arra
     every = list(terms)
     count = min(_CHAINS, ceil_div(len(every), _CHAINS))
     chains = (functools.reduce(combine, every[first::count]) for first in range(count))
-    return vectorized(functools.reduce(combine, chains), len(every))
+    return functools.reduce(combine, chains)
 
 
 def over_taps(term: Term, counts: Sequence[int], combine: Combine = lax.add) -> jax.Array:
@@ -43,24 +42,15 @@ def over_taps(term: Term, counts: Sequence[int], combine: Combine = lax.add) -> 
         box = itertools.product(*map(range, counts))
         return combined(map(term, box), combine)
     identity = term(_unravelled(jnp.asarray(math.prod(counts), np.int32), counts))
-    return loop_over_taps(term, counts, identity, combine, _UNROLLED_IN_LOOP)
 
-
-def loop_over_taps(
-    term: Term,
-    counts: Sequence[int],
-    identity: jax.Array,
-    combine: Combine = lax.add,
-    unrolled: int = 1,
-) -> jax.Array:
     def run(first: Index, count: int) -> jax.Array:
         if not are_static(count):
             step = 1
-        elif count <= unrolled:
+        elif count <= _UNROLLED_IN_LOOP:
             terms = (term(_unravelled(first + i, counts)) for i in range(count))
             return combined(terms, combine)
         else:
-            step = unrolled
+            step = _UNROLLED_IN_LOOP
             while step * _LONGEST_LOOP < count:
                 step *= _LONGEST_LOOP
         return lax.fori_loop(

@@ -15,6 +15,7 @@ _NAMES = (
 )
 
 
-def named_activation(name: Any) -> Callable[[jax.Array], jax.Array]:
-    """The function of that name in `jax.nn`."""
-    return getattr(jax.nn, choice(name, "activation", _NAMES))
+def parse_activation(name: Any) -> str | None:
+    """The name of a function in `jax.nn`, or None for one that does nothing."""
+    parsed = choice(name, "activation", _NAMES)
+    return None if parsed == "identity" else parsed

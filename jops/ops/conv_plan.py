@@ -1,5 +1,6 @@
 """Turns a checked convolution into a function of its arrays."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -7,37 +8,52 @@ import numpy as np
 from jax import ShapeDtypeStruct
 
 from jops.lowerings.conv import xla
+from jops.lowerings.conv.epilogue import Epilogue
 from jops.lowerings.conv.problem import Problem
 from jops.lowerings.conv.select import parse_implementation
-from jops.ops.activations import named_activation
+from jops.lowerings.target import Target
+from jops.ops.activations import parse_activation
 from jops.ops.arrange import from_canonical, same_axes, to_canonical, transpose_for, unpack
 from jops.ops.dispatch import Plan
 from jops.ops.margins import extended, folded
-from jops.ops.sharding import Sources, traced_target
-from jops.primitives.conv import PRIMITIVES
+from jops.ops.sharding import Sources
+from jops.primitives import conv as primitives
 from jops.shapes.conv_call import ConvCall, ConvOptions, parse_conv
 from jops.shapes.dtypes import is_inexact
-from jops.shapes.geometry import ConvGeometry, Map
+from jops.shapes.geometry import ConvGeometry, ConvPass
 from jops.shapes.kernel import Kind
 
+_NO_EPILOGUE = Epilogue()
 _KINDS = {"conv_transpose": Kind.TRANSPOSED, "depthwise_conv": Kind.DEPTHWISE}
 
 
 def bind(
-    map: Map,
+    conv_pass: ConvPass,
     a: jax.Array,
     b: jax.Array,
     geometry: ConvGeometry,
     out_dtype: np.dtype,
     implementation: str | None,
+    epilogue: Epilogue = _NO_EPILOGUE,
+    addends: Sequence[jax.Array] = (),
 ) -> jax.Array:
-    """One of the three maps, on operands in the canonical order."""
-    a, b = a.astype(geometry.dtype), b.astype(geometry.dtype)
+    """One of the three passes, on operands in the canonical order."""
+    # Integers stay narrow until a lowering needs otherwise. Derivatives need one float type.
+    if is_inexact(geometry.dtype):
+        a, b = a.astype(geometry.dtype), b.astype(geometry.dtype)
     if implementation == "xla":
-        problem = Problem(map, geometry, traced_target(a), geometry.sum_dtype)
-        return xla.definition(a, b, problem).astype(out_dtype)
-    return PRIMITIVES[map].bind(
-        a, b, geometry=geometry, out_dtype=out_dtype, implementation=implementation
+        target = Target.while_tracing(jax.typeof(a))
+        sums = xla.definition(a, b, Problem(conv_pass, geometry, target, geometry.sum_dtype))
+        return epilogue.apply(sums, addends).astype(out_dtype)
+    return primitives.bind(
+        conv_pass,
+        a,
+        b,
+        *addends,
+        geometry=geometry,
+        out_dtype=out_dtype,
+        implementation=implementation,
+        epilogue=epilogue,
     )
 
 
@@ -75,36 +91,29 @@ def plan(
     g, frame = call.geometry, call.frame
     forced = parse_implementation(implementation, g)
     transpose = transpose_for(forced)
-    activate = None if activation is None else named_activation(activation)
-    more_to_do = (
-        any(spec is not None for spec in specs[2:])
-        or activate
-        or unrounded
-        or call.padding_mode != "zeros"
-    )
-    sums = g.sum_dtype if more_to_do else call.out_dtype
+    name = None if activation is None else parse_activation(activation)
+    is_transposed, is_whole = call.kind is Kind.TRANSPOSED, not is_inexact(g.dtype)
+    dtype = g.sum_dtype if unrounded else call.out_dtype
 
     def run(
-        x: jax.Array,
-        w: jax.Array,
-        bias: jax.Array | None,
-        residual: jax.Array | None = None,
+        x: jax.Array, w: jax.Array, bias: jax.Array | None, residual: jax.Array | None = None
     ) -> jax.Array:
         x, w = to_canonical(x, frame.layout, frame, transpose), canonical_kernel(w, call)
-        if call.kind is Kind.TRANSPOSED:
-            y = bind(Map.INPUT_GRAD, x, w, g, sums, forced)
-            y = folded(y, call.margins, call.padding_mode, call.out_sizes)
-        else:
-            x = extended(x, call.margins, call.padding_mode)
-            y = bind(Map.FORWARD, x, w, g, sums, forced)
-        if bias is not None:
-            y += bias.astype(sums).reshape(*[1] * (y.ndim - 1), -1)
-        y = from_canonical(y, frame, transpose)
         if residual is not None:
-            y += residual.astype(sums)
-        if unrounded:
-            return y
-        return rounded(activate(y) if activate else y, call.out_dtype, options["out_dtype"])
+            residual = to_canonical(residual, frame.out_layout, frame, transpose)
+        epilogue, addends = Epilogue.of(bias, residual, name)
+        conv_pass = ConvPass.INPUT_GRAD if is_transposed else ConvPass.FORWARD
+        if not is_transposed:
+            x = extended(x, call.margins, call.padding_mode)
+        # An activation may make floats of integer sums, and margins fold back before a bias.
+        if (is_whole and name) or (is_transposed and call.padding_mode != "zeros"):
+            y = bind(conv_pass, x, w, g, g.sum_dtype, forced)
+            if is_transposed:
+                y = folded(y, call.margins, call.padding_mode, call.out_sizes)
+            y = rounded(epilogue.apply(y, addends), dtype, options["out_dtype"])
+        else:
+            y = bind(conv_pass, x, w, g, dtype, forced, epilogue, addends)
+        return from_canonical(y, frame, transpose)
 
     return conv_plan(call, run)
 

@@ -1,4 +1,4 @@
-"""`lax.conv_general_dilated`, as whichever of the three maps it really is."""
+"""`lax.conv_general_dilated`, as whichever of the three passes it really is."""
 
 import functools
 import math
@@ -11,7 +11,7 @@ import numpy as np
 from jax import ShapeDtypeStruct, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jops.lowerings.conv.problem import flip_taps, swap_channels
+from jops.lowerings.conv.weights import adjoint_kernel, swap_channels
 from jops.lowerings.edges import spread_out
 from jops.ops.conv_plan import bind
 from jops.ops.dispatch import Plan, dispatch
@@ -20,7 +20,7 @@ from jops.primitives.reorder import inverse, reorder
 from jops.shapes import dtypes
 from jops.shapes.arguments import integer, per_axis
 from jops.shapes.errors import ShapeError
-from jops.shapes.geometry import ConvGeometry, Map
+from jops.shapes.geometry import ConvGeometry, ConvPass
 from jops.shapes.layout import MAX_SPATIAL_RANK, Layout, Shape, default_spatial
 from jops.shapes.sizes import surely_less
 from jops.shapes.window import Window
@@ -88,11 +88,25 @@ def _layout(argument: str, spec: Sequence[int], letters: str) -> Layout:
     return Layout.parse("".join(letters[i] for i in np.argsort(spec)), argument)
 
 
+def in_place_of_primitive(lhs: Any, rhs: Any, result: Any, **params: Any) -> jax.Array:
+    """For a convolution that lax has already read, with the abstract value of its result."""
+    known = ShapeDtypeStruct(result.shape, result.dtype)
+    return dispatch(
+        _plan, "conv_general_dilated", {"lhs": lhs, "rhs": rhs}, known=known, **params
+    )
+
+
 def _plan(
-    op: str, lhs: ShapeDtypeStruct, rhs: ShapeDtypeStruct, *, precision: Any, **options: Any
+    op: str,
+    lhs: ShapeDtypeStruct,
+    rhs: ShapeDtypeStruct,
+    *,
+    precision: Any,
+    known: Any = None,
+    **options: Any,
 ) -> Plan:
     parsed_precision = dtypes.parse_precision(precision)
-    result, params = _as_lax_reads(lhs, rhs, options)
+    result, params = (known, options) if known is not None else _as_lax_reads(lhs, rhs, options)
     lhs_spec, rhs_spec, out_spec = params["dimension_numbers"]
     by_role = [(0, lhs_spec[0]), (1, rhs_spec[0]), *((0, axis) for axis in lhs_spec[2:])]
     sources = tuple(by_role[i] for i in np.argsort(out_spec))
@@ -141,7 +155,12 @@ def _convolve(
     groups = describe.keywords["groups"]
 
     def apply(
-        map: Map, a: jax.Array, b: jax.Array, windows: Any, x_shape: Shape, y_shape: Shape
+        conv_pass: ConvPass,
+        a: jax.Array,
+        b: jax.Array,
+        windows: Any,
+        x_shape: Shape,
+        y_shape: Shape,
     ) -> jax.Array:
         geometry = describe(
             batch=x_shape[0],
@@ -155,7 +174,7 @@ def _convolve(
             in_channels=x_shape[-1],
             out_channels=y_shape[-1],
         )
-        return bind(map, a, b, geometry, dtype, None)
+        return bind(conv_pass, a, b, geometry, dtype, None)
 
     taps, lows = w.shape[:-2], [low for low, _ in params["padding"]]
     strides, gaps, dilation = (
@@ -164,7 +183,7 @@ def _convolve(
     y_shape = (x.shape[0], *out_sizes, w.shape[-1])
     # JAX writes a kernel gradient as a convolution whose kernel is the cotangent,
     # and whose batch and channel axes have traded places.
-    batch_axis, channel_axis, *_ = params["dimension_numbers"].lhs_spec
+    batch_axis, channel_axis, *_ = params["dimension_numbers"][0]
     is_kernel_grad = params["batch_group_count"] > 1 or (
         batch_axis > channel_axis and surely_less(math.prod(out_sizes), math.prod(taps))
     )
@@ -174,19 +193,18 @@ def _convolve(
         x, gaps = spread_out(x, gaps), [1] * len(gaps)
     # A dilated input is the strided side of a convolution with the taps reversed.
     transposed = max(gaps) > 1
+    windows = list(map(Window, taps, gaps if transposed else strides, dilation, lows))
     if transposed:
-        strides = gaps
-        lows = [d * (k - 1) - low for d, k, low in zip(dilation, taps, lows, strict=True)]
-    windows = list(map(Window, taps, strides, dilation, lows))
+        windows = [window.with_opposite_padding() for window in windows]
 
     if not is_kernel_grad and not transposed:
-        return apply(Map.FORWARD, x, w, windows, x.shape, y_shape)
+        return apply(ConvPass.FORWARD, x, w, windows, x.shape, y_shape)
     if not is_kernel_grad:
-        kernel = flip_taps(swap_channels(w, groups))
-        return apply(Map.INPUT_GRAD, x, kernel, windows, y_shape, x.shape)
+        kernel = adjoint_kernel(w, groups)
+        return apply(ConvPass.INPUT_GRAD, x, kernel, windows, y_shape, x.shape)
     inputs = jnp.moveaxis(swap_channels(jnp.moveaxis(x, 0, -2), groups), -2, 0)
     outputs = jnp.moveaxis(w, -2, 0)
     if transposed:
         inputs, outputs = outputs, inputs
-    dw = apply(Map.KERNEL_GRAD, inputs, outputs, windows, inputs.shape, outputs.shape)
-    return jnp.moveaxis(flip_taps(swap_channels(dw, groups)) if transposed else dw, -2, 0)
+    dw = apply(ConvPass.KERNEL_GRAD, inputs, outputs, windows, inputs.shape, outputs.shape)
+    return jnp.moveaxis(adjoint_kernel(dw, groups) if transposed else dw, -2, 0)

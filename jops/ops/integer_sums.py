@@ -14,7 +14,7 @@ from jops.ops.conv_plan import bind
 from jops.ops.margins import extended
 from jops.shapes import dtypes
 from jops.shapes.conv_call import ConvCall
-from jops.shapes.geometry import ConvGeometry, Map
+from jops.shapes.geometry import ConvGeometry, ConvPass
 from jops.shapes.sizes import MAX_INDEX, are_static
 
 _INT32 = np.dtype(np.int32)
@@ -68,11 +68,11 @@ def _sums(
     x: jax.Array, w: jax.Array, x_zero: Any, w_zero: Any, g: ConvGeometry, forced: str | None
 ) -> jax.Array:
     """`sum((x - a) * (w - b)) = sum(x * w) - b * sum(x) - a * sum(w - b)`, over the data."""
-    y = bind(Map.FORWARD, x, w, g, _INT32, forced)
+    y = bind(ConvPass.FORWARD, x, w, g, _INT32, forced)
     if w_zero is not None:
         per_group = dataclasses.replace(g, out_channels=g.groups)
         ones = jnp.ones_like(w, shape=per_group.shape("w"))
-        totals = bind(Map.FORWARD, x, ones, per_group, _INT32, forced)
+        totals = bind(ConvPass.FORWARD, x, ones, per_group, _INT32, forced)
         y -= w_zero * jnp.repeat(totals, g.group_out, -1)
     if x_zero is not None:
         # As a product: XLA takes seconds to fold a sum of constant weights.

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import ShapeDtypeStruct, lax
 
-from jops.lowerings import sliding
+from jops.lowerings import cells
 from jops.lowerings.pool.select import parse_implementation
 from jops.ops import pool_plan
 from jops.ops.arithmetic import power
@@ -59,7 +59,7 @@ def _in_bands(norm: Callable[[jax.Array], jax.Array], size: jax.Array, p: float)
     edge, shift = 2.0 ** (3 * bits // 8), 2.0 ** (bits // 2)
     tiny, huge = size < 1 / edge, size > edge
     bands = ((tiny, 1 / shift), (~(tiny | huge), 1.0), (huge, shift))
-    norms = [norm(jnp.where(cells, size, 0) / unit) * unit for cells, unit in bands]
+    norms = [norm(jnp.where(band, size, 0) / unit) * unit for band, unit in bands]
     scale = _scale(functools.reduce(jnp.maximum, norms))
     return scale * power(functools.reduce(jnp.add, (power(n / scale, p) for n in norms)), 1 / p)
 
@@ -70,7 +70,9 @@ def _by_taps(size: jax.Array, peak: jax.Array, g: PoolGeometry, p: float) -> jax
 
     def total(first: jax.Array, count: int) -> jax.Array:
         if count == 1:
-            cell = sliding.in_rows(size, g.windows)(jnp.unravel_index(first, g.taps))
+            cell = cells.read(
+                size, cells.sources(g.windows, g.sizes, jnp.unravel_index(first, g.taps))
+            )
             return power(jnp.where(first < jnp.asarray(taps), cell, 0) / scale, p)
         step = 1
         while are_static(count) and step * _LONGEST_LOOP < count:

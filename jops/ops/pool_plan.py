@@ -17,11 +17,11 @@ from jops.lowerings.edges import apart_from_padding
 from jops.lowerings.pool import reduce_window, xla
 from jops.lowerings.pool.problem import divided
 from jops.lowerings.pool.select import parse_implementation
+from jops.lowerings.target import Target
 from jops.ops.arithmetic import exact_quotient
 from jops.ops.arrange import from_canonical, same_axes, to_canonical, transpose_for
 from jops.ops.dispatch import Plan
-from jops.ops.sharding import traced_target
-from jops.primitives.pool import maximum_p, total_p, winners_p
+from jops.primitives.pool import argmax_pool_p, max_pool_p, sum_pool_p
 from jops.shapes import dtypes
 from jops.shapes.arguments import flag, real
 from jops.shapes.errors import ShapeError
@@ -53,19 +53,25 @@ def parse(op: str, x: ShapeDtypeStruct, options: dict[str, Any]) -> PoolCall:
 
 
 def total(x: jax.Array, g: PoolGeometry, forced: str | None) -> jax.Array:
+    """Narrow floats are summed in float32, and rounded once."""
+    if forced != "xla" and not (forced is None and g.is_global):
+        return sum_pool_p.bind(x, geometry=g, implementation=forced)
+    wide = x.astype(dtypes.sum_dtype(x.dtype))
     if forced == "xla":
-        return divided(xla.total(x, g, traced_target(x)), g)
-    if forced is None and g.is_global:
-        return divided(x.sum(tuple(range(1, x.ndim - 1)), x.dtype, keepdims=True), g)
-    return total_p.bind(x, geometry=g, implementation=forced)
+        sums = xla.total(wide, g, Target.while_tracing(jax.typeof(x)))
+    else:
+        sums = wide.sum(tuple(range(1, x.ndim - 1)), wide.dtype, keepdims=True)
+    return divided(sums, g).astype(x.dtype)
 
 
 def maximum(x: jax.Array, g: PoolGeometry, forced: str | None) -> jax.Array:
     if forced != "xla":
-        return maximum_p.bind(x, geometry=g, implementation=forced)
+        return max_pool_p.bind(x, geometry=g, implementation=forced)
     # Widened, so that JAX's gradient sums in float32.
-    wide = apart_from_padding(x, traced_target(x).platform).astype(dtypes.sum_dtype(x.dtype))
-    y = reduce_window.maximum_with_nans(wide, g)
+    wide = apart_from_padding(x, Target.while_tracing(jax.typeof(x)).platform).astype(
+        dtypes.sum_dtype(x.dtype)
+    )
+    y = reduce_window.max_with_nans(wide, g)
     if not dtypes.is_inexact(x.dtype):
         y = jnp.maximum(y, dtypes.lowest(x.dtype).astype(y.dtype))
     return y.astype(x.dtype)
@@ -86,13 +92,15 @@ def plan_max(
 
     def pool(x: jax.Array) -> Any:
         values = x.astype(np.uint8) if x.dtype == np.bool_ else x
-        y = maximum(values, g, forced)
         if not with_indices:
-            return y.astype(x.dtype)
+            return maximum(values, g, forced).astype(x.dtype)
         if forced == "xla":
-            indices = reduce_window.winners(lax.stop_gradient(values), y, g)
+            y, (_, indices) = (
+                maximum(values, g, forced),
+                reduce_window.argmax_pool(lax.stop_gradient(values), g),
+            )
         else:
-            indices = winners_p.bind(values, y, geometry=g, implementation=forced)
+            y, indices = argmax_pool_p.bind(values, geometry=g, implementation=forced)
         return y.astype(x.dtype), indices
 
     return pool_plan(call, forced, pool)
@@ -107,9 +115,7 @@ def plan_sum(op: str, x: ShapeDtypeStruct, *, implementation: Any, **options: An
             terms, dtypes.magnitude(x.dtype), "Shrink `window`, or convert `x` to floats."
         )
     result = x.dtype if dtypes.is_inexact(x.dtype) else wide
-    return pool_plan(
-        call, forced, lambda x: total(x.astype(wide), call.geometry, forced).astype(result)
-    )
+    return pool_plan(call, forced, lambda x: total(x.astype(result), call.geometry, forced))
 
 
 def _cells_per_window(window: PoolAxis, n: int, with_padding: bool) -> Any:
@@ -148,7 +154,7 @@ def plan_average(
     wide = dtypes.sum_dtype(result)
 
     def pool(x: jax.Array) -> jax.Array:
-        is_whole, x = not dtypes.is_inexact(x.dtype), x.astype(wide)
+        is_whole = not dtypes.is_inexact(x.dtype)
         counts = [
             _cells_per_window(window, n, with_padding)
             for window, n in zip(g.windows, g.sizes, strict=True)
@@ -156,12 +162,15 @@ def plan_average(
         if not is_whole and (fixed or all(isinstance(count, int) for count in counts)):
             # One divisor for all windows saves a pass over the sums.
             mean = dataclasses.replace(g, divisor=float(fixed or math.prod(counts)))
-            return total(x, mean, forced).astype(result)
+            return total(x, mean, forced)
         axes = [
             cells.along(jnp.asarray(count, jnp.finfo(wide).dtype), axis, x.ndim)
             for axis, count in enumerate(counts, 1)
         ]
-        sums, count = total(x, g, forced), fixed or functools.reduce(jnp.multiply, axes)
+        sums, count = (
+            total(x.astype(wide), g, forced),
+            fixed or functools.reduce(jnp.multiply, axes),
+        )
         return (exact_quotient(sums, count) if is_whole else sums / count).astype(result)
 
     return pool_plan(call, forced, pool)

@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
+from jops.lowerings.conv.epilogue import Epilogue
 from jops.lowerings.conv.select import parse_implementation
 from jops.ops import conv_plan
-from jops.ops.activations import Activation, named_activation
+from jops.ops.activations import Activation, parse_activation
 from jops.ops.arithmetic import exact_quotient
 from jops.ops.arrange import from_canonical, to_canonical
 from jops.ops.dispatch import Plan, as_array, dispatch
@@ -201,7 +202,7 @@ def _plan(
     call, frame = dataclasses.replace(call, geometry=geometry), call.frame
     _check(specs, call)
     forced = parse_implementation(implementation, geometry)
-    activate = None if activation is None else named_activation(activation)
+    name = None if activation is None else parse_activation(activation)
 
     def run(*arrays: Any) -> jax.Array:
         x, w, bias, residual, *parameters = arrays
@@ -222,13 +223,13 @@ def _plan(
         parts = integer_sums(given.x, given.w, *zero_points, call, forced)
         if given.x_scale is None:
             return from_canonical(functools.reduce(jnp.add, parts), frame)
-        return from_canonical(_rescaled(parts, given, activate, result), frame)
+        return from_canonical(_rescaled(parts, given, name, result), frame)
 
     return conv_plan.conv_plan(call, run)
 
 
 def _rescaled(
-    parts: list[jax.Array], given: _Operands, activate: Any, dtype: np.dtype
+    parts: list[jax.Array], given: _Operands, activation: str | None, dtype: np.dtype
 ) -> jax.Array:
     def real(value: jax.Array | None) -> Any:
         return 0 if value is None else value.astype(np.float32)
@@ -245,12 +246,11 @@ def _rescaled(
         scale = 1 if given.residual_scale is None else real(given.residual_scale)
         addends.append((real(given.residual) - real(given.residual_zero_point)) * scale)
     sums = real_total(parts)
-    if given.out_scale is not None and not addends and activate is None:
+    if given.out_scale is not None and not addends and activation is None:
         # One multiplier, as integer runtimes use, so that ties fall as theirs do.
         steps = sums * exact_quotient(step, real(given.out_scale))
         return saturated(steps, real(given.out_zero_point), dtype)
-    y = sum(addends, sums * step)
-    y = y if activate is None else activate(y)
+    y = Epilogue(activation=activation).apply(sums * step, addends)
     if given.out_scale is None:
         return y.astype(dtype)
     return saturated(

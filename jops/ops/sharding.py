@@ -8,7 +8,6 @@ import jax
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jops.lowerings.target import Target
 from jops.shapes.errors import ShapeError
 
 OutSharding: TypeAlias = NamedSharding | PartitionSpec | None
@@ -25,13 +24,6 @@ def check(out_sharding: Any, rank: int) -> None:
     spec: Any = getattr(out_sharding, "spec", out_sharding)
     if spec is not None and len(spec) > rank:
         raise ShapeError(f"`out_sharding` has {len(spec)} axes, but the result has {rank}.")
-
-
-def traced_target(x: jax.Array) -> Target:
-    """As much of the target as is known while tracing."""
-    mesh = jax.typeof(x).sharding.mesh
-    sizes = [n for name, n in mesh.shape.items() if name not in mesh.manual_axes]
-    return Target(jax.default_backend(), math.prod(sizes) == 1)
 
 
 def run(

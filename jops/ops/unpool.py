@@ -10,11 +10,11 @@ from jax import ShapeDtypeStruct, lax
 from jax.typing import ArrayLike
 
 from jops.lowerings import cells
-from jops.lowerings.pool.problem import pick, scatter
+from jops.lowerings.pool.indexed import gather_argmax, scatter
 from jops.ops.arrange import to_canonical
 from jops.ops.dispatch import Plan, dispatch
 from jops.ops.pool_plan import pool_plan
-from jops.primitives.pool import place_p
+from jops.primitives.pool import scatter_argmax_p
 from jops.shapes.arguments import PerAxis
 from jops.shapes.dtypes import is_inexact, lowest
 from jops.shapes.errors import ShapeError, in_terms_of
@@ -111,7 +111,7 @@ def _plan(
         else:
             result = lax.cond(
                 jnp.all(_is_in_own_window(cell, g)),
-                lambda: place_p.bind(values, cell, geometry=g, implementation=None),
+                lambda: scatter_argmax_p.bind(values, cell, geometry=g, implementation=None),
                 lambda: _anywhere(values, cell, g),
             )
         if bounds:
@@ -141,7 +141,7 @@ def _are_in_bounds(indices: jax.Array, g: PoolGeometry, bounds: str) -> jax.Arra
 def _anywhere(y: jax.Array, indices: jax.Array, g: PoolGeometry) -> jax.Array:
     own = cells.flat_index(cells.grid(y.shape[1:-1]), y.shape[1:-1])[None, ..., None]
     own = own + jnp.zeros_like(indices)
-    last = pick(scatter(own + 1, indices, g.sizes, lax.scatter_max), indices)
+    last = gather_argmax(scatter(own + 1, indices, g.sizes, lax.scatter_max), indices)
     return scatter(jnp.where(last == own + 1, y, np.zeros((), y.dtype)), indices, g.sizes)
 
 

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
@@ -17,6 +17,8 @@ from jops.lowerings.target import Target
 from jops.shapes.layout import Shape
 from jops.shapes.sizes import are_static
 
+Result: TypeAlias = tuple[Shape, np.dtype]
+
 _PLATFORMS = (None, "cpu", "tpu")
 
 
@@ -27,49 +29,43 @@ def standard_promotion() -> Iterator[None]:
         yield
 
 
-def _is_one_device(ctx: mlir.LoweringRuleContext) -> bool:
-    axes = ctx.module_context.axis_context
-    if isinstance(axes, mlir.ShardingContext):
-        return axes.num_devices == 1
-    return all(name in axes.manual_axes or n == 1 for name, n in axes.mesh.shape.items())
-
-
 def define(
     name: str,
-    result: Callable[..., tuple[Shape, np.dtype]],
-    lower: Callable[..., jax.Array],
+    results: Callable[..., list[Result]],
+    lower: Callable[..., list[jax.Array]],
+    multiple_results: bool = False,
 ) -> Primitive:
     """Makes a primitive from a shape rule and a function that takes a `target`."""
     primitive = Primitive(f"jops_{name}")
+    primitive.multiple_results = multiple_results
     primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
 
-    def abstract(*operands: ShapedArray, **params: Any) -> ShapedArray:
-        shape, dtype = result(*operands, **params)
+    def abstract(*operands: ShapedArray, **params: Any) -> Any:
         # Updating an operand keeps its mesh and the axes along which it varies.
         first = operands[0]
         sharding = first.sharding.update(spec=PartitionSpec())
-        return first.update(shape=shape, dtype=dtype, weak_type=False, sharding=sharding)
+        avals = [
+            first.update(shape=shape, dtype=dtype, weak_type=False, sharding=sharding)
+            for shape, dtype in results(*operands, **params)
+        ]
+        return avals if multiple_results else avals[0]
 
     def rule(
         platform: str, ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any
     ) -> Any:
-        exported = ctx.module_context.lowering_parameters.for_export
-        target = Target(platform, _is_one_device(ctx), exported)
-        (declared,) = ctx.avals_out
-
-        def lowered(*arrays: jax.Array) -> jax.Array:
+        def lowered(*arrays: jax.Array) -> list[jax.Array]:
             with standard_promotion():
-                out = lower(*arrays, target=target, **params)
+                outputs = lower(*arrays, target=Target.of_rule(platform, ctx), **params)
             # JAX does not check this, and a wrong shape gives wrong numbers.
-            assert out.dtype == declared.dtype
-            assert out.shape == declared.shape or not are_static(*declared.shape[1:])
-            return out
+            for out, declared in zip(outputs, ctx.avals_out, strict=True):
+                assert out.dtype == declared.dtype
+                assert out.shape == declared.shape or not are_static(*declared.shape[1:])
+            return outputs
 
         # Inside `shard_map`, loops would otherwise have to declare what varies.
         avals: Any = ctx.avals_in
         plain = [ShapedArray(each.shape, each.dtype) for each in avals]
-        lower_fun = mlir.lower_fun(lowered, multiple_results=False)
-        return lower_fun(ctx.replace(avals_in=plain), *operands)
+        return mlir.lower_fun(lowered)(ctx.replace(avals_in=plain), *operands)
 
     primitive.def_abstract_eval(abstract)
     for platform in _PLATFORMS:
@@ -84,7 +80,8 @@ def define_batching(primitive: Primitive, rule: Callable[..., tuple[Any, Any]]) 
 
     def batch(_: Any, operands: Any, axes: Any, **params: Any) -> tuple[Any, Any]:
         if all(axis is None for axis in axes):
-            return primitive.bind(*operands, **params), None
+            results = primitive.bind(*operands, **params)
+            return results, [None] * len(results) if primitive.multiple_results else None
         return rule(operands, axes, **params)
 
     batching.fancy_primitive_batchers[primitive] = batch
@@ -100,5 +97,5 @@ def merged(x: jax.Array, axis: int | None, size: int, into: int) -> jax.Array:
     return lax.collapse(jax.numpy.moveaxis(x, 0, into), into, into + 2)
 
 
-def unmerged(x: jax.Array, axis: int, size: int, rest: int) -> tuple[jax.Array, int]:
-    return x.reshape(*x.shape[:axis], size, rest, *x.shape[axis + 1 :]), axis
+def unmerged(x: jax.Array, axis: int, size: int, rest: int) -> jax.Array:
+    return x.reshape(*x.shape[:axis], size, rest, *x.shape[axis + 1 :])

@@ -6,75 +6,121 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.ad_checkpoint import Saveable
 from jax.core import ShapedArray
-from jax.extend.core import JaxprEqn, Var
+from jax.extend.core import JaxprEqn, Primitive, Var
 from jax.interpreters import ad, partial_eval
 
 from jops.lowerings.conv import select, xla
+from jops.lowerings.conv.epilogue import Epilogue
 from jops.lowerings.conv.problem import Problem
 from jops.lowerings.target import Target
-from jops.primitives.base import define, define_batching, mapped_size, merged, unmerged
-from jops.shapes.geometry import ConvGeometry, Map
-from jops.shapes.layout import Shape
+from jops.primitives.base import Result, define, define_batching, mapped_size, merged, unmerged
+from jops.shapes.geometry import ConvGeometry, ConvPass
+
+_NO_EPILOGUE = Epilogue()
 
 
-def _result(
-    map: Map,
-    a: ShapedArray,
-    b: ShapedArray,
-    *,
+def bind(
+    conv_pass: ConvPass,
+    *operands: jax.Array,
     geometry: ConvGeometry,
     out_dtype: np.dtype,
     implementation: str | None,
-) -> tuple[Shape, np.dtype]:
-    return geometry.result_shape(map, a.shape, b.shape), out_dtype
+    epilogue: Epilogue = _NO_EPILOGUE,
+) -> jax.Array:
+    """The operands are those of the pass, and then the epilogue's addends."""
+    return PRIMITIVES[conv_pass].bind(
+        *operands,
+        geometry=geometry,
+        out_dtype=out_dtype,
+        implementation=implementation,
+        epilogue=epilogue,
+    )
+
+
+def _results(
+    conv_pass: ConvPass, a: ShapedArray, b: ShapedArray, *_: ShapedArray, **params: Any
+) -> list[Result]:
+    return [(params["geometry"].result_shape(conv_pass, a.shape, b.shape), params["out_dtype"])]
 
 
 def _lower(
-    map: Map,
-    a: jax.Array,
-    b: jax.Array,
-    *,
+    conv_pass: ConvPass,
+    *operands: jax.Array,
     target: Target,
     geometry: ConvGeometry,
     out_dtype: np.dtype,
     implementation: str | None,
-) -> jax.Array:
-    return select.run(a, b, Problem(map, geometry, target, out_dtype), implementation)
+    epilogue: Epilogue,
+) -> list[jax.Array]:
+    problem = Problem(conv_pass, geometry, target, out_dtype)
+    return [select.run(problem, implementation, epilogue, operands)]
 
 
-def _transpose(
-    map: Map, linear: int, cotangent: jax.Array, a: Any, b: Any, **params: Any
-) -> jax.Array:
-    """The cotangent of one operand is the map that has it as its result."""
-    dtype = params["geometry"].dtype
+def _jvp(
+    conv_pass: ConvPass, primals: Any, tangents: Any, *, epilogue: Epilogue, **params: Any
+) -> tuple[jax.Array, jax.Array]:
+    (a, b, *_), (da, db, *d_addends) = primals, tangents
+    dtype, wide = params["out_dtype"], params | {"out_dtype": params["geometry"].sum_dtype}
+    linear = params if epilogue == _NO_EPILOGUE else wide
+    pairs = [
+        pair for pair in ((da, b), (a, db)) if not any(isinstance(x, ad.Zero) for x in pair)
+    ]
+    terms = [bind(conv_pass, *pair, **linear) for pair in pairs]
+    # The result of a ReLU tells its slope, so that one can stay with the sums.
+    apart = None if epilogue.activation == "relu" else epilogue.activation
+    fused = dataclasses.replace(epilogue, activation=None) if apart else epilogue
+    y = bind(conv_pass, *primals, epilogue=fused, **wide if apart else params)
+    for addend in d_addends:
+        if not isinstance(addend, ad.Zero):
+            terms.append(jnp.broadcast_to(addend.astype(linear["out_dtype"]), y.shape))
+    tangent = functools.reduce(lax.add, terms)
+    if apart:
+        y, tangent = jax.jvp(getattr(jax.nn, apart), (y,), (tangent,))
+    elif epilogue.activation:
+        tangent = lax.select(y > 0, tangent, lax.full_like(tangent, 0))
+    return y.astype(dtype), tangent.astype(dtype)
+
+
+def _transpose(conv_pass: ConvPass, cotangent: Any, *operands: Any, **params: Any) -> list[Any]:
+    """The cotangent of one operand is the pass that has it as its result."""
+    cotangents: list[Any] = [None, None]
+    if isinstance(cotangent, ad.Zero):
+        return cotangents
+    dtype, linear = params["geometry"].dtype, int(ad.is_undefined_primal(operands[1]))
     known = {
-        map.result: cotangent.astype(dtype),
-        map.operands[1 - linear]: (a, b)[1 - linear],
+        conv_pass.result: cotangent.astype(dtype),
+        conv_pass.operands[1 - linear]: operands[1 - linear],
     }
-    other = next(each for each in Map if each.result == map.operands[linear])
-    operands = [known[name] for name in other.operands]
-    return PRIMITIVES[other].bind(*operands, **{**params, "out_dtype": dtype})
+    other = next(each for each in ConvPass if each.result == conv_pass.operands[linear])
+    cotangents[linear] = bind(
+        other, *map(known.__getitem__, other.operands), **params | {"out_dtype": dtype}
+    )
+    return cotangents
 
 
 def _batch(
-    map: Map,
-    operands: tuple[jax.Array, jax.Array],
-    axes: tuple[int | None, int | None],
+    conv_pass: ConvPass,
+    operands: tuple[jax.Array, ...],
+    axes: tuple[int | None, ...],
     *,
     geometry: ConvGeometry,
     **params: Any,
 ) -> tuple[jax.Array, int]:
-    g, size, bind = geometry, mapped_size(operands, axes), PRIMITIVES[map].bind
+    g, size = geometry, mapped_size(operands, axes)
     if size == 0:
-        shape = (0, *g.shape(map.result))
-        return jax.lax.full_like(operands[0], 0, params["out_dtype"], shape), 0
-    if map is not Map.KERNEL_GRAD and axes[1] is None:
+        shape = (0, *g.shape(conv_pass.result))
+        return lax.full_like(operands[0], 0, params["out_dtype"], shape), 0
+    parameters = [1, 2] if params["epilogue"].bias else [1]
+    if conv_pass is not ConvPass.KERNEL_GRAD and all(axes[i] is None for i in parameters):
         more = dataclasses.replace(g, batch=size * g.batch)
-        data = merged(operands[0], axes[0], size, 0)
-        return unmerged(bind(data, operands[1], geometry=more, **params), 0, size, g.batch)
+        each = enumerate(zip(operands, axes, strict=True))
+        arrays = (x if i in parameters else merged(x, axis, size, 0) for i, (x, axis) in each)
+        return unmerged(bind(conv_pass, *arrays, geometry=more, **params), 0, size, g.batch), 0
     # Each mapped element has a kernel of its own, as each group does.
     grouped = dataclasses.replace(
         g,
@@ -82,14 +128,16 @@ def _batch(
         in_channels=size * g.in_channels,
         out_channels=size * g.out_channels,
     )
-    last = g.rank + 1
-    a, b = (merged(x, axis, size, last) for x, axis in zip(operands, axes, strict=True))
-    result = bind(a, b, geometry=grouped, **params)
-    return unmerged(result, last, size, g.shape(map.result)[-1])
+    arrays = (
+        merged(x, axis, size, x.ndim - 1 - (axis is not None))
+        for x, axis in zip(operands, axes, strict=True)
+    )
+    result, last = bind(conv_pass, *arrays, geometry=grouped, **params), g.rank + 1
+    return unmerged(result, last, size, g.shape(conv_pass.result)[-1]), last
 
 
 def _remat(
-    map: Map,
+    conv_pass: ConvPass,
     policy: Callable[..., Any],
     unknown: Sequence[bool],
     available: Sequence[bool],
@@ -109,8 +157,10 @@ def _remat(
         return None, eqn, [True], [True], needed
     g = eqn.params["geometry"]
     definition = jax.make_jaxpr(
-        functools.partial(xla.LOWERING, problem=Problem(map, g, Target("cpu"), g.sum_dtype))
-    )(*(jax.ShapeDtypeStruct(g.shape(name), g.dtype) for name in map.operands))
+        functools.partial(
+            xla.LOWERING, problem=Problem(conv_pass, g, Target("cpu"), g.sum_dtype)
+        )
+    )(*(jax.ShapeDtypeStruct(g.shape(name), g.dtype) for name in conv_pass.operands))
     stock = next(e for e in definition.eqns if e.primitive is jax.lax.conv_general_dilated_p)
     answers = (
         policy(e.primitive, *(v.aval for v in e.invars), **e.params) for e in (eqn, stock)
@@ -120,13 +170,15 @@ def _remat(
     return eqn, eqn, [False], [True], needed
 
 
-def _define(map: Map) -> Any:
-    name = "conv" if map is Map.FORWARD else f"conv_{map.name.lower()}"
-    primitive = define(name, functools.partial(_result, map), functools.partial(_lower, map))
-    ad.defbilinear(primitive, *(functools.partial(_transpose, map, i) for i in (0, 1)))
-    define_batching(primitive, functools.partial(_batch, map))
-    partial_eval.partial_eval_jaxpr_custom_rules[primitive] = functools.partial(_remat, map)
+def _define(conv_pass: ConvPass) -> Primitive:
+    name = "conv" if conv_pass is ConvPass.FORWARD else f"conv_{conv_pass.name.lower()}"
+    rule = functools.partial
+    primitive = define(name, rule(_results, conv_pass), rule(_lower, conv_pass))
+    ad.primitive_jvps[primitive] = rule(_jvp, conv_pass)
+    ad.primitive_transposes[primitive] = rule(_transpose, conv_pass)
+    define_batching(primitive, rule(_batch, conv_pass))
+    partial_eval.partial_eval_jaxpr_custom_rules[primitive] = rule(_remat, conv_pass)
     return primitive
 
 
-PRIMITIVES = {map: _define(map) for map in Map}
+PRIMITIVES = {conv_pass: _define(conv_pass) for conv_pass in ConvPass}

@@ -1,7 +1,7 @@
 """Pooling primitives.
 
-A sum pool and `spread` are each other's transposes. The derivative of a max pool
-picks the tangent at its winners, and `place` is the transpose of that.
+A sum pool and its transpose are linear. The derivative of a max pool gathers the tangent at
+its winners, and a scatter is the transpose of that.
 """
 
 import functools
@@ -15,43 +15,45 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad
 
 from jops.lowerings.edges import apart_from_padding
-from jops.lowerings.pool import problem, select
+from jops.lowerings.pool import indexed, select
 from jops.lowerings.target import Target
-from jops.primitives.base import define, define_batching, mapped_size, merged, unmerged
+from jops.primitives.base import Result, define, define_batching, mapped_size, merged, unmerged
 from jops.shapes.dtypes import is_inexact, sum_dtype
 from jops.shapes.geometry import PoolGeometry
-from jops.shapes.layout import Shape
+
+TO_INPUT = ("sum_pool_transpose", "scatter_argmax")
+_ADDING = ("sum_pool", *TO_INPUT)
 
 
-def _define(name: str, *, pools: bool = True, dtype: Any = None) -> Primitive:
-    def result(
-        x: ShapedArray | jax.Array, *_: Any, geometry: PoolGeometry, **__: Any
-    ) -> tuple[Shape, np.dtype]:
-        geometry.check()
-        sizes = geometry.out_sizes if pools else geometry.sizes
-        return (x.shape[0], *sizes, x.shape[-1]), np.dtype(dtype or x.dtype)
+def _results(
+    step: str, x: ShapedArray, *_: Any, geometry: PoolGeometry, **__: Any
+) -> list[Result]:
+    geometry.check()
+    sizes = geometry.sizes if step in TO_INPUT else geometry.out_sizes
+    dtypes = [x.dtype, np.dtype(np.int32)] if step == "argmax_pool" else [x.dtype]
+    return [((x.shape[0], *sizes, x.shape[-1]), dtype) for dtype in dtypes]
 
-    def lower(
-        *operands: jax.Array,
-        target: Target,
-        geometry: PoolGeometry,
-        implementation: str | None,
-    ) -> jax.Array:
-        shape, out_dtype = result(operands[0], geometry=geometry)
-        if 0 in shape:
-            return jnp.zeros(shape, out_dtype)
-        if name == "pick":
-            return problem.pick(*operands)
-        if name == "place" and is_inexact(out_dtype):
-            operands = (operands[0].astype(sum_dtype(out_dtype)), operands[1])
-        lowering = select.pick(name, geometry, operands[0].shape, target, implementation)
-        if lowering.name == "reduce_window":
-            operands = (apart_from_padding(operands[0], target.platform), *operands[1:])
-        return getattr(lowering, name)(*operands, geometry).astype(out_dtype)
 
-    primitive = define(f"pool_{name}", result, lower)
-    define_batching(primitive, functools.partial(_batch, primitive))
-    return primitive
+def _lower(
+    step: str,
+    x: jax.Array,
+    *indices: jax.Array,
+    target: Target,
+    geometry: PoolGeometry,
+    implementation: str | None,
+) -> list[jax.Array]:
+    declared = _results(step, jax.typeof(x), geometry=geometry)
+    if 0 in declared[0][0]:
+        return [jnp.zeros(*each) for each in declared]
+    if step == "gather_argmax":
+        return [indexed.gather_argmax(x, *indices)]
+    lowering = select.pick(step, geometry, jax.typeof(x), target, implementation)
+    if lowering.name == "reduce_window":
+        x = apart_from_padding(x, target.platform)
+    if step in _ADDING and is_inexact(x.dtype):
+        x = x.astype(sum_dtype(x.dtype))
+    results = jax.tree.leaves(getattr(lowering, step)(x, *indices, geometry))
+    return [y.astype(dtype) for y, (_, dtype) in zip(results, declared, strict=True)]
 
 
 def _batch(
@@ -59,19 +61,31 @@ def _batch(
     operands: tuple[jax.Array, ...],
     axes: tuple[int | None, ...],
     **params: Any,
-) -> tuple[jax.Array, int]:
+) -> tuple[Any, Any]:
     size = mapped_size(operands, axes)
     batch = operands[0].shape[1 if axes[0] == 0 else 0]
     flat = (merged(x, axis, size, 0) for x, axis in zip(operands, axes, strict=True))
-    return unmerged(primitive.bind(*flat, **params), 0, size, batch)
+    results = jax.tree.map(
+        lambda y: unmerged(y, 0, size, batch), primitive.bind(*flat, **params)
+    )
+    return results, jax.tree.map(lambda _: 0, results)
 
 
-total_p = _define("total")
-spread_p = _define("spread", pools=False)
-maximum_p = _define("maximum")
-winners_p = _define("winners", dtype=np.int32)
-pick_p = _define("pick")
-place_p = _define("place", pools=False)
+def _define(step: str) -> Primitive:
+    results, lower = functools.partial(_results, step), functools.partial(_lower, step)
+    primitive = define(step, results, lower, multiple_results=step == "argmax_pool")
+    define_batching(primitive, functools.partial(_batch, primitive))
+    STEPS[primitive] = step
+    return primitive
+
+
+STEPS: dict[Primitive, str] = {}
+sum_pool_p = _define("sum_pool")
+sum_pool_transpose_p = _define("sum_pool_transpose")
+max_pool_p = _define("max_pool")
+argmax_pool_p = _define("argmax_pool")
+gather_argmax_p = _define("gather_argmax")
+scatter_argmax_p = _define("scatter_argmax")
 
 
 def _transposes_to(primitive: Primitive, other: Primitive) -> None:
@@ -92,14 +106,19 @@ def _transposes_to(primitive: Primitive, other: Primitive) -> None:
     ad.primitive_transposes[primitive] = transpose
 
 
-def _maximum_jvp(tangent: jax.Array, y: jax.Array, x: jax.Array, **params: Any) -> Any:
-    return pick_p.bind(tangent, winners_p.bind(x, y, **params), **params)
+def _argmax_jvp(primals: Any, tangents: Any, **params: Any) -> tuple[list[Any], list[Any]]:
+    y, winners = argmax_pool_p.bind(*primals, **params)
+    tangent = gather_argmax_p.bind(ad.instantiate_zeros(tangents[0]), winners, **params)
+    return [y, winners], [tangent, ad.Zero(jax.typeof(winners).to_tangent_aval())]
 
 
-for _one, _other in ((total_p, spread_p), (pick_p, place_p)):
+def _max_jvp(primals: Any, tangents: Any, **params: Any) -> tuple[jax.Array, jax.Array]:
+    (y, _), (tangent, _) = _argmax_jvp(primals, tangents, **params)
+    return y, tangent
+
+
+for _one, _other in ((sum_pool_p, sum_pool_transpose_p), (gather_argmax_p, scatter_argmax_p)):
     _transposes_to(_one, _other)
     _transposes_to(_other, _one)
-ad.defjvp2(maximum_p, _maximum_jvp)
-ad.defjvp(winners_p, None, None)
-
-PRIMITIVES = (total_p, spread_p, maximum_p, winners_p, pick_p, place_p)
+ad.primitive_jvps[argmax_pool_p] = _argmax_jvp
+ad.primitive_jvps[max_pool_p] = _max_jvp

@@ -11,11 +11,10 @@ from typing import Any
 import jax
 import numpy as np
 from jax.core import ShapedArray
-from jax.experimental.layout import Layout, with_layout_constraint
 from jax.interpreters import ad
 
 from jops.lowerings.target import Target
-from jops.primitives.base import define, define_batching
+from jops.primitives.base import Result, define, define_batching
 from jops.shapes.layout import Shape
 
 
@@ -23,18 +22,22 @@ def inverse(permutation: Shape) -> Shape:
     return tuple(np.argsort(permutation).tolist())
 
 
-def _result(x: ShapedArray, *, permutation: Shape, pin_layout: bool) -> tuple[Shape, np.dtype]:
-    return tuple(x.shape[axis] for axis in permutation), x.dtype
+def _results(x: ShapedArray, *, permutation: Shape, pin_layout: bool) -> list[Result]:
+    return [(tuple(x.shape[axis] for axis in permutation), x.dtype)]
 
 
-def _lower(x: jax.Array, *, target: Target, permutation: Shape, pin_layout: bool) -> jax.Array:
+def _lower(
+    x: jax.Array, *, target: Target, permutation: Shape, pin_layout: bool
+) -> list[jax.Array]:
     # A constraint cannot be exported, and older partitioners gather its operand.
-    if not pin_layout or target != Target("cpu", one_device=True, exported=False):
-        return x.transpose(permutation)
+    if not pin_layout or target.refusal_of_native_code:
+        return [x.transpose(permutation)]
+    # Imported here, so that only this path breaks if JAX moves it.
+    from jax.experimental.layout import Layout, with_layout_constraint
+
     row_major = Layout(tuple(range(x.ndim)))
-    return with_layout_constraint(
-        with_layout_constraint(x, row_major).transpose(permutation), row_major
-    )
+    moved = with_layout_constraint(x, row_major).transpose(permutation)
+    return [with_layout_constraint(moved, row_major)]
 
 
 def _jvp(
@@ -59,7 +62,7 @@ def _batch(
     return _primitive.bind(x, permutation=shifted, pin_layout=pin_layout), 0
 
 
-_primitive = define("reorder", _result, _lower)
+_primitive = define("reorder", _results, _lower)
 ad.primitive_jvps[_primitive] = _jvp
 ad.primitive_transposes[_primitive] = _transpose
 define_batching(_primitive, _batch)

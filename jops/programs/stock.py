@@ -115,7 +115,7 @@ def replace(op: Op, args: Sequence[Any], pad: Pad | None) -> jax.Array:
 
 def _replacement(op: Op, args: Sequence[Any], pad: Pad | None) -> jax.Array:
     if op.name == CONVOLUTION:
-        return general.conv_general_dilated(*args, **op.params)
+        return general.in_place_of_primitive(args[0], args[1], op.result, **op.params)
     sliding, gaps = windows(op), op.params.get("base_dilation", ())
     x = jnp.asarray(args[-1])
     if max(gaps, default=1) > 1:
@@ -141,7 +141,7 @@ def _before_transposition(pad: Pad, sliding: dict[int, Window]) -> dict[int, Win
         w = sliding.get(axis, Window(1))
         if w != Window(w.size, dilation=w.dilation):
             return None
-        original = Window(w.size, interior + 1, w.dilation, w.span - 1 - low, w.span - 1 - high)
+        original = Window(w.size, interior + 1, w.dilation, low, high).with_opposite_padding()
         if original != Window(1):
             strided[axis] = original
     return strided if len(strided) <= MAX_SPATIAL_RANK else None

@@ -32,7 +32,7 @@ class Row:
         shapes: Those of the input, the kernel if there is one, and the result.
         dtype: The result's.
         flops: Of the direct sums, over all turns of any enclosing `scan`.
-        lowering: The one picked on the default backend, for one device.
+        lowering: The one picked on the default backend.
         receptive_field: How many cells of the program's input one output spans on
             each spatial axis, or None where the chain of ops is broken.
         scope: The enclosing named scopes, such as Flax's module names.

@@ -3,8 +3,8 @@
 import dataclasses
 import math
 from collections.abc import Iterator
+from typing import Any
 
-import jax
 from jax.extend.core import JaxprEqn
 
 from jops.lowerings.conv import select as conv_select
@@ -14,11 +14,11 @@ from jops.lowerings.target import Target
 from jops.primitives import conv, pool
 from jops.programs import stock
 from jops.programs.jaxprs import inner_programs, shape_of
-from jops.shapes.geometry import Map
+from jops.shapes.geometry import ConvPass
 from jops.shapes.layout import Shape
 from jops.shapes.window import PoolAxis
 
-_MAPS = {primitive: map for map, primitive in conv.PRIMITIVES.items()}
+_PASSES = {primitive: each for each, primitive in conv.PRIMITIVES.items()}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -39,9 +39,9 @@ class Work:
 
 def within(eqn: JaxprEqn) -> Iterator[Work]:
     """The convolutions and pools in an equation, at any depth."""
-    if eqn.primitive in _MAPS:
+    if eqn.primitive in _PASSES:
         yield _convolution(eqn)
-    elif eqn.primitive in pool.PRIMITIVES:
+    elif eqn.primitive in pool.STEPS:
         yield _pool(eqn)
     elif eqn.primitive.name in stock.NAMES:
         yield _stock(eqn)
@@ -52,33 +52,39 @@ def within(eqn: JaxprEqn) -> Iterator[Work]:
 
 
 def _convolution(eqn: JaxprEqn) -> Work:
-    map, g = _MAPS[eqn.primitive], eqn.params["geometry"]
-    problem = Problem(map, g, Target(jax.default_backend()), eqn.params["out_dtype"])
-    transposed = map is Map.INPUT_GRAD
+    conv_pass, g = _PASSES[eqn.primitive], eqn.params["geometry"]
+    problem = Problem(conv_pass, g, _target(eqn), eqn.params["out_dtype"])
+    transposed = conv_pass is ConvPass.INPUT_GRAD
     return Work(
         eqn=eqn,
         flops=2 * g.products,
         lowering=conv_select.pick(problem, eqn.params["implementation"]).name,
-        windows=() if map is Map.KERNEL_GRAD else g.windows,
+        windows=() if conv_pass is ConvPass.KERNEL_GRAD else g.windows,
         sizes=g.out_sizes if transposed else g.sizes,
         transposed=transposed,
     )
 
 
 def _pool(eqn: JaxprEqn) -> Work:
-    g, transposed = eqn.params["geometry"], eqn.primitive in (pool.spread_p, pool.place_p)
-    batch, *_, channels = shape = shape_of(eqn.invars[0])
-    taps = () if eqn.primitive in (pool.pick_p, pool.place_p) else g.taps
-    target, forced = Target(jax.default_backend()), eqn.params["implementation"]
-    algorithm = eqn.primitive.name.rpartition("_")[2]
+    g, step = eqn.params["geometry"], pool.STEPS[eqn.primitive]
+    transposed, x = step in pool.TO_INPUT, _operand(eqn)
+    taps = () if step.endswith("_argmax") else g.taps
     return Work(
         eqn=eqn,
-        flops=math.prod((batch, channels, *g.out_sizes, *taps)),
-        lowering=pool_select.pick(algorithm, g, shape, target, forced).name,
+        flops=math.prod((x.shape[0], x.shape[-1], *g.out_sizes, *taps)),
+        lowering=pool_select.pick(step, g, x, _target(eqn), eqn.params["implementation"]).name,
         windows=g.windows,
         sizes=g.out_sizes if transposed else g.sizes,
         transposed=transposed,
     )
+
+
+def _operand(eqn: JaxprEqn) -> Any:
+    return eqn.invars[0].aval
+
+
+def _target(eqn: JaxprEqn) -> Target:
+    return Target.while_tracing(_operand(eqn))
 
 
 def _stock(eqn: JaxprEqn) -> Work:

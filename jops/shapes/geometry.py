@@ -18,8 +18,8 @@ from jops.shapes.sizes import check_indexable
 from jops.shapes.window import Bins, PoolAxis, Window
 
 
-class Map(enum.Enum):
-    """The three bilinear maps of a convolution, by their operands and result."""
+class ConvPass(enum.Enum):
+    """The three bilinear passes of a convolution, by their operands and result."""
 
     FORWARD = "xwy"
     INPUT_GRAD = "ywx"
@@ -46,9 +46,9 @@ def check_groups(channels: int, groups: int, owner: str) -> None:
 class ConvGeometry:
     """A convolution from `x` to `y`. A transposed one is its input gradient."""
 
-    op: str
-    layout: Layout = dataclasses.field(repr=False)
-    kernel_layout: Layout = dataclasses.field(repr=False)
+    op: str = dataclasses.field(compare=False)
+    layout: Layout = dataclasses.field(repr=False, compare=False)
+    kernel_layout: Layout = dataclasses.field(repr=False, compare=False)
     batch: int
     sizes: Shape
     windows: tuple[Window, ...]
@@ -88,7 +88,7 @@ class ConvGeometry:
 
     @property
     def products(self) -> int:
-        """The multiplications in each of the three maps, done directly."""
+        """The multiplications in each of the three passes, done directly."""
         return math.prod((self.batch, *self.out_sizes, *self.shape("w")))
 
     def shape(self, operand: str) -> Shape:
@@ -105,24 +105,24 @@ class ConvGeometry:
             window.check(n, axis, "w")
         _check_planes(self.sizes, self.out_sizes)
 
-    def result_shape(self, map: Map, *shapes: Shape) -> Shape:
-        """The shape rule of all three maps."""
+    def result_shape(self, conv_pass: ConvPass, *shapes: Shape) -> Shape:
+        """The shape rule of all three passes."""
         self.check()
-        expected = tuple(self.shape(operand) for operand in map.operands)
+        expected = tuple(self.shape(operand) for operand in conv_pass.operands)
         if shapes != expected:
             raise ShapeError(
                 f"{self.op}: {self.layout} and {self.kernel_layout} call for "
                 f"operands of shapes {expected} in canonical order, but got {shapes}."
             )
-        return self.shape(map.result)
+        return self.shape(conv_pass.result)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PoolGeometry:
     """A pooling window over each `(batch, channel)` plane, and what divides its sum."""
 
-    op: str
-    layout: Layout = dataclasses.field(repr=False)
+    op: str = dataclasses.field(compare=False)
+    layout: Layout = dataclasses.field(repr=False, compare=False)
     sizes: Shape
     windows: tuple[PoolAxis, ...]
     divisor: float = 1

@@ -60,18 +60,17 @@ class Window:
     def with_padding(self, low: int, high: int) -> "Window":
         return dataclasses.replace(self, low=low, high=high)
 
+    def with_opposite_padding(self) -> "Window":
+        """What a transposed convolution crops, if it pads its dilated input by this much."""
+        return self.with_padding(self.span - 1 - self.low, self.span - 1 - self.high)
+
     def fitted(self, n: int, outputs: int) -> "Window":
         """Changes the high padding so that `n` cells give just `outputs` windows."""
         return self.with_padding(self.low, self.high + self.input_size(outputs) - n)
 
-    @property
-    def is_reversible(self) -> bool:
-        return self.stride == 1 and self.overhang == 0
-
     def reversed(self, n: int) -> "Window":
         """The window over the outputs that holds the readers of each of `n` cells."""
-        flipped = self.with_padding(self.span - 1 - self.low, 0)
-        return flipped.fitted(self.output_size(n), n)
+        return self.with_opposite_padding().fitted(self.output_size(n), n)
 
     def rounded_up(self, n: int, rule: "Ceil") -> "Window":
         """Adds the overhang that gives partial windows at the high end."""

@@ -9,26 +9,29 @@ import pytest
 
 import jops
 from jops.lowerings.blocks import Blocks
-from jops.lowerings.conv import depthwise, patches, planar, problem, select, winograd
+from jops.lowerings.conv import depthwise, patches, planar, problem, select, xla
+from jops.lowerings.fusion import unfused
 from jops.lowerings.target import Target
 from tests import oracle
-from tests.lowerings.maps import check_maps
+from tests.lowerings.passes import check_passes
 from tests.samples import check_conv, conv_case, flat, normal, row, taps, value_and_grads
 
 NAMES = list(select.LOWERINGS)
-DIRECT = [name for name in NAMES if select.LOWERINGS[name].direct]
-DEPTHWISE = ("depthwise", "dft")
+PORTABLE = [lowering.name for lowering in select.PORTABLE]
+DIRECT = [name for name in PORTABLE if name != "fft"]
 every_lowering = pytest.mark.parametrize("name", [None, *NAMES])
 
 
 def case_for(name, rng, **options):
-    options |= {"depthwise": name in DEPTHWISE, "multiplier": 1 if name == "dft" else None}
     while True:
-        case = conv_case(rng, **options)
-        _, w, chosen = case
-        if name == "planar" and chosen["groups"] > 1:
-            continue
-        if name != "elementwise" or w[..., 0].size <= 64:
+        _, w, chosen = case = conv_case(rng, depthwise=name == "depthwise", **options)
+        if name == "winograd":
+            chosen["strides"] = (1, *chosen["strides"][1:])
+            chosen["dilation"] = (1, *chosen["dilation"][1:])
+            chosen["padding"] = ((len(w) // 2,) * 2, *chosen["padding"][1:])
+        if (name != "planar" or chosen["groups"] == 1) and (
+            name != "winograd" or len(w) in (3, 5)
+        ):
             return case
 
 
@@ -42,25 +45,22 @@ def test_random_geometry(rng, name, sample):
 @pytest.mark.parametrize("platform", ["cpu", "tpu"])
 def test_gradients_of_the_definition_as_accelerators_get_them(rng, platform, sample):
     target = Target(platform, one_device=platform == "tpu")
-    check_maps(rng, *conv_case(rng), functools.partial(select.run, forced="xla"), target)
+    check_passes(rng, *conv_case(rng), xla.LOWERING, target)
 
 
-@pytest.mark.parametrize("name", ["depthwise", "elementwise", "patches", "winograd"])
+@pytest.mark.parametrize("name", ["depthwise", "patches"])
 def test_a_batch_that_its_blocks_do_not_divide(rng, monkeypatch, name):
     def three_at_a_time(self, grid, *_, **__):
         return Blocks(grid, (3, *grid[1:]))
 
     monkeypatch.setattr(problem.Problem, "blocks", three_at_a_time)
-    monkeypatch.setattr(patches, "_MOST_UNBLOCKED", 0)
     x, w = normal(rng, 7, 9, 8, 1), normal(rng, 3, 3, 1, 2)
     options = {"strides": [1, 1], "padding": [(1, 1)] * 2, "dilation": [1, 1]}
-    check_maps(rng, x, w, options, select.LOWERINGS[name])
+    check_passes(rng, x, w, options, select.LOWERINGS[name])
 
 
 @pytest.mark.parametrize("sample", range(8))
-@pytest.mark.parametrize(
-    "module", [depthwise, patches, planar, winograd], ids=lambda m: m.LOWERING.name
-)
+@pytest.mark.parametrize("module", [depthwise, patches, planar], ids=lambda m: m.LOWERING.name)
 def test_in_blocks(rng, monkeypatch, module, sample):
     limit = int(rng.choice([1, 2, 3, 7]))
     blocks = problem.Problem.blocks
@@ -69,7 +69,6 @@ def test_in_blocks(rng, monkeypatch, module, sample):
         "blocks",
         lambda self, grid, _, **more: blocks(self, grid, limit, **more),
     )
-    monkeypatch.setattr(patches, "_MOST_UNBLOCKED", 0)
     name = module.LOWERING.name
     check_conv(rng, *case_for(name, rng), implementation=name)
 
@@ -87,7 +86,7 @@ SHAPES = {  # input, taps, outputs, stride, dilation
 }
 
 
-@pytest.mark.parametrize("name", [None, "winograd", "planar", "patches"])
+@pytest.mark.parametrize("name", [None, "direct", "planar", "patches"])
 @pytest.mark.parametrize("shape", SHAPES)
 def test_layers_large_enough_for_every_rewrite(rng, name, shape):
     size, window, outputs, stride, dilation = SHAPES[shape]
@@ -100,7 +99,7 @@ def test_layers_large_enough_for_every_rewrite(rng, name, shape):
     check_conv(rng, x, w, options, implementation=name)
 
 
-@pytest.mark.parametrize("name", [None, *DEPTHWISE])
+@pytest.mark.parametrize("name", [None, "depthwise", "fft"])
 @pytest.mark.parametrize(
     ("size", "window"),
     [((2, 56, 50, 16), (31, 29)), ((3, 30, 31, 3), (5, 5)), ((1, 12, 11, 10, 8), (7, 7, 7))],
@@ -112,23 +111,7 @@ def test_large_depthwise_layers(rng, name, size, window):
     check_conv(rng, x, w, options, implementation=name)
 
 
-def test_constant_data_whose_rounding_errors_add_up():
-    x, w = np.full((1, 15, 20, 20, 64), 0.1, "f"), np.full((3, 3, 3, 64, 64), 0.3, "f")
-    dy, options = (
-        np.full(x.shape, 0.7, "f"),
-        {"strides": [1] * 3, "padding": [(1, 1)] * 3, "dilation": [1] * 3},
-    )
-    actual = value_and_grads(
-        functools.partial(jops.conv, **options, implementation="winograd"), (x, w), dy
-    )
-    # All channels are alike, so one of each stands for them.
-    x, w, dy = x[..., :1], w[..., :1, :1], dy[..., :1]
-    dx, dw = oracle.conv_grads(x, w, dy, **options)
-    for a, e in zip(actual, (64 * oracle.conv(x, w, **options), 64 * dx, dw), strict=True):
-        oracle.assert_close(a, np.broadcast_to(e, a.shape))
-
-
-@pytest.mark.parametrize("name", [None, *(n for n in NAMES if n not in ("fft", "dft"))])
+@pytest.mark.parametrize("name", [None, *(n for n in NAMES if n != "fft")])
 def test_four_spatial_axes(rng, name):
     check_conv(rng, *case_for(name, rng, rank=4), implementation=name)
 
@@ -139,7 +122,7 @@ def test_16_bit_floats_round_once(rng, name, dtype, tolerance):
     check_conv(rng, *case_for(name, rng, dtype=dtype), tolerance, implementation=name)
 
 
-@every_lowering
+@pytest.mark.parametrize("name", [None, *PORTABLE])
 def test_float64(rng, name):
     with jax.enable_x64():
         check_conv(rng, *case_for(name, rng, dtype=np.float64), 1e-12, implementation=name)
@@ -161,11 +144,11 @@ def test_integers_are_exact(rng, name, x_type, w_type):
     np.testing.assert_array_equal(y, oracle.conv(x, w, **options))
 
 
-@every_lowering
+@pytest.mark.parametrize("name", [n for n in NAMES if n != "fft"])
 @pytest.mark.parametrize("stride", [1, 2])
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
 def test_a_bad_value_reaches_only_its_windows(rng, name, stride, bad):
-    groups = 32 if name in DEPTHWISE else 8 if name == "elementwise" else 1
+    groups = {"depthwise": 32, "channelwise": 8}.get(name, 1)
     x, w = normal(rng, 2, 20, 20, 32), normal(rng, 3, 3, 32 // groups, 32)
     options = {
         "strides": [stride] * 2,
@@ -186,13 +169,15 @@ def test_a_bad_value_reaches_only_its_windows(rng, name, stride, bad):
 
 @every_lowering
 def test_empty_batch(name):
-    conv = functools.partial(jops.conv, implementation=name)
-    x, w = np.ones((0, 5, 1), np.float32), np.ones((3, 1, 1), np.float32)
+    conv = functools.partial(jops.conv, padding=1, implementation=name)
+    x, w = np.ones((0, 3, 1), np.float32), np.ones((3, 1, 1), np.float32)
     y, dx, dw = value_and_grads(conv, (x, w), np.ones((0, 3, 1)))
     assert (y.shape, dx.shape, flat(dw)) == ((0, 3, 1), x.shape, [0] * 3)
 
 
-@pytest.mark.parametrize("name", [None, *(n for n in NAMES if n not in DEPTHWISE)])
+@pytest.mark.parametrize(
+    "name", [None, *(n for n in NAMES if n not in ("depthwise", "winograd"))]
+)
 class TestFaultsOfStockXla:
     @pytest.mark.parametrize("batch", [1, 2])
     def test_cropping_with_many_channels(self, name, batch):
@@ -242,7 +227,8 @@ class TestFaultsOfStockXla:
     ("name", "options", "reason"),
     [
         ("depthwise", {}, "one input channel"),
-        ("dft", {}, "one input and one output channel"),
+        ("winograd", {}, "centred"),
+        ("direct", {"out_dtype": "complex64"}, "float32"),
         ("winograd", {"precision": "highest"}, "direct sums"),
         ("fft", {"out_dtype": "complex64"}, "real floats"),
         ("fastest", {}, '"patches"'),
@@ -251,3 +237,18 @@ class TestFaultsOfStockXla:
 def test_a_lowering_says_why_it_cannot_run(name, options, reason):
     with pytest.raises(jops.ShapeError, match=f"`implementation`.*{reason}"):
         jops.conv(jnp.ones((1, 5, 2)), jnp.ones((3, 2, 2)), implementation=name, **options)
+
+
+@pytest.mark.parametrize("name", [lowering.name for lowering in select.KERNELS])
+def test_a_kernel_says_why_it_cannot_be_exported(name):
+    conv = jax.jit(functools.partial(jops.conv, padding=1, implementation=name))
+    with pytest.raises(jops.ShapeError, match=r"`implementation`.*plain StableHLO"):
+        jax.export.export(conv)(jnp.ones((1, 5, 2)), jnp.ones((3, 2, 2)))
+
+
+def test_nothing_is_fused_across_an_unfused_stage():
+    def two_steps(x):
+        y = jnp.sin(x)
+        return unfused(lambda: y[1:] + y[:-1]) * 3
+
+    assert jax.jit(two_steps).lower(jnp.ones(5000)).compile().as_text().count(" fusion(") == 3

@@ -232,11 +232,11 @@ def test_arguments_as_people_write_them(rng):
 def test_precision_is_read_where_the_call_is_made():
     def lowering(x, w):
         with jax.default_matmul_precision("highest"):
-            return jops.conv(x, w)
+            return jops.conv(x, w, padding=1)
 
     x, w = jnp.ones((8, 32, 32, 128)), jnp.ones((3, 3, 128, 128))
-    assert "HIGHEST" in jax.jit(lowering).lower(x, w).as_text()
-    assert jops.summary(lowering, x, w).rows[0].lowering != "winograd"
+    assert "HIGHEST" in jax.export.export(jax.jit(lowering))(x, w).mlir_module()
+    assert jops.summary(lowering, x, w).rows[0].lowering == "direct"
 
 
 def test_causal_upsampling_does_not_read_ahead():

@@ -13,6 +13,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jops
+from jops.lowerings.conv import select
 from tests import oracle
 from tests.samples import flat, normal, row, taps
 
@@ -160,9 +161,7 @@ class TestFaultsOfStockXla:
         with jax.set_mesh(mesh_of(kind)):
             assert flat(grad(jax.device_put(row([0, 1, 2, 3]), P(None, "a")))) == [0, 1, 1, 1]
 
-    @pytest.mark.parametrize(
-        "name", [None, "xla", "patches", "depthwise", "elementwise", "winograd", "fft"]
-    )
+    @pytest.mark.parametrize("name", [None, *(lowering.name for lowering in select.PORTABLE)])
     def test_dilating_and_cropping_a_sharded_axis(self, kind, name):
         with jax.set_mesh(mesh_of(kind)):
             x = jax.device_put(row([1, 2]), P(None, "a"))
@@ -203,6 +202,7 @@ if count > 1:
         cluster_detection_method="deactivate"
     )
 import jops
+from jops.lowerings.conv import select
 rng = np.random.default_rng(0)
 x = rng.standard_normal((4, 8, 8, 4), np.float32)
 weights = [0.3 * rng.standard_normal(s, np.float32) for s in [(3, 3, 4, 4), (3, 3, 4, 1)]]

@@ -12,6 +12,7 @@ import pytest
 from jax import export
 
 import jops
+from jops.lowerings.conv import select
 from tests import oracle
 from tests.samples import flat, normal, row, taps
 
@@ -88,10 +89,15 @@ def test_symbolic_values_by_hand():
     assert up.shape == (b, 2 * n, 1)
 
 
-@pytest.mark.parametrize("name", ["winograd", "patches", "depthwise", "elementwise", "fft"])
-def test_each_lowering_takes_a_symbolic_batch(rng, name):
-    x, w, dy = normal(rng, 3, 9, 8, 4), normal(rng, 3, 3, 1, 4), normal(rng, 3, 4, 6, 4)
-    options = {"strides": (2, 1), "padding": [(0, 0)] * 2, "dilation": (1, 1), "groups": 4}
+@pytest.mark.parametrize("sizes", ["b, 9, 8, _", "b, h, w, _"])
+@pytest.mark.parametrize("name", [lowering.name for lowering in select.PORTABLE])
+def test_each_portable_lowering_takes_symbolic_sizes(rng, name, sizes):
+    # A Fourier transform takes only a symbolic batch. JAX's own gradient needs fixed padding.
+    if name in ("fft", "xla"):
+        sizes = sizes.replace("h, w", "9, 8")
+    groups = 1 if name == "planar" else 4
+    x, w, dy = normal(rng, 3, 9, 8, groups), normal(rng, 3, 3, 1, 4), normal(rng, 3, 4, 6, 4)
+    options = {"strides": (2, 1), "padding": [(0, 0)] * 2, "dilation": (1, 1), "groups": groups}
 
     def step(x, w, dy):
         y, pullback = jax.vjp(
@@ -99,7 +105,8 @@ def test_each_lowering_takes_a_symbolic_batch(rng, name):
         )
         return y, *pullback(dy)
 
-    specs = export.symbolic_args_specs((x, w, dy), ("b, ...", "...", "b, ..."))
+    specs = list(export.symbolic_args_specs((x, w), (sizes, "...")))
+    specs.append(jax.eval_shape(functools.partial(jops.conv, **options), *specs))
     expected = (oracle.conv(x, w, **options), *oracle.conv_grads(x, w, dy, **options))
     jax.tree.map(
         oracle.assert_close, export.export(jax.jit(step))(*specs).call(x, w, dy), expected
@@ -132,10 +139,11 @@ def test_an_export_runs_without_jops(rng, tmp_path):
     exported = export.export(model, platforms=["cpu", "cuda", "tpu"])(spec)
     targets = set(re.findall(r"custom_call @(\w+)", exported.mlir_module()))
     assert all(name == "shape_assertion" or name.startswith("stablehlo") for name in targets)
-    # Which lowering suits the dense layer depends on the release of jax.
-    dense_lowering, *others = (row.lowering for row in jops.summary(model, spec).rows)
-    assert dense_lowering in ("patches", "planar")
-    assert others == ["depthwise", "gathered"]
+    assert [row.lowering for row in jops.summary(model, spec).rows] == [
+        "planar",
+        "depthwise",
+        "gathered",
+    ]
     assert "stablehlo.gather" in exported.mlir_module()
     (tmp_path / "model").write_bytes(exported.serialize())
     np.save(tmp_path / "x.npy", x)

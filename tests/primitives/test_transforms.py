@@ -34,6 +34,18 @@ OPS = {  # jops, stock, kernel shape
         stock_conv,
         (3, 3, 4, 2),
     ),
+    **{
+        name: (
+            lambda x, w, name=name: jops.fused_conv(
+                x, w, w[0, 0, 0], x[:, ::2, :, :2], activation=name, **SLIDING
+            ),
+            lambda x, w, name=name: getattr(jax.nn, name)(
+                stock_conv(x, w) + w[:1, :1, :1] + x[:, ::2, :, :2]
+            ),
+            (3, 3, 4, 2),
+        )
+        for name in ("relu", "tanh")
+    },
     "channels first": (
         lambda x, w: jops.conv(
             x.transpose(0, 3, 1, 2), w, **SLIDING, layout="NCHW", kernel_layout="HWIO"
@@ -144,7 +156,7 @@ def test_strict_jax_settings(rng, op):
 
 
 @pytest.mark.parametrize("platform", ["cpu", "cuda", "tpu"])
-@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("op", [op for op in OPS if op != "winograd"])
 def test_lowers_for_each_platform(op, platform):
     ours, _, shape = OPS[op]
     step = jax.export.export(
@@ -154,7 +166,7 @@ def test_lowers_for_each_platform(op, platform):
     # Locations name this test's own functions.
     text = "\n".join(line for line in text.splitlines() if not line.startswith("#loc"))
     assert "custom_call" not in text
-    if platform != "cpu" and op != "winograd":
+    if platform != "cpu":
         assert ("reduce_window" if op in ("max", "avg") else "convolution") in text
         assert "gather" not in text
 

@@ -33,7 +33,7 @@ def test_rows():
         ("convert_layout", ("NHWC", "NCHW"), (2, 16, 8, 8), 0, (12, 12)),
         ("global_avg_pool", ("NCHW", "NC"), (2, 16), 2048, (19, 19)),
     ]
-    assert [row.lowering for row in table.rows[1:3]] == ["gathered", "depthwise"]
+    assert [row.lowering for row in table.rows[1:3]] == ["separable", "channelwise"]
     assert "NHWC 2x8x8x3" in str(table)
     assert str(table).endswith("ops: 6, FLOPs: 205.8k")
 

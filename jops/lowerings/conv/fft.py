@@ -1,32 +1,29 @@
-"""Long kernels, as products of Fourier transforms."""
+"""Long kernels, as products of Fourier transforms.
 
-import functools
-import itertools
-import math
+Errors and NaNs spread along whole axes, so this runs only when it is asked for by name.
+"""
+
+import dataclasses
 
 import jax
 import jax.numpy as jnp
+from jax import lax
+from scipy.fft import next_fast_len
 
-from jops.lowerings.conv import costs, phases
-from jops.lowerings.conv.problem import Lowering, Problem, needs_real_floats
+from jops.lowerings.conv.problem import Lowering, Problem, by_forward
 from jops.lowerings.conv.segments import Segments
 from jops.lowerings.edges import resized, spread_out
-from jops.shapes.geometry import ConvGeometry, Map
-from jops.shapes.sizes import ceil_div
-
-
-@functools.lru_cache(maxsize=1024)
-def _smooth(n: int) -> int:
-    """The least size from `n` on with no prime factor above 5."""
-    bits = range(n.bit_length() + 1)
-    odd = (3**threes * 5**fives for threes, fives in itertools.product(bits, bits))
-    return min(part << (ceil_div(n, part) - 1).bit_length() for part in odd)
+from jops.shapes.dtypes import is_complex, is_inexact
+from jops.shapes.geometry import ConvGeometry
+from jops.shapes.sizes import are_static
 
 
 def _periods(g: ConvGeometry) -> list[int]:
     """Lengths at which a window that wraps around meets only zeros."""
     return [
-        _smooth(max(n + max(w.low, w.high, 0), w.span, (outputs - 1) * w.stride + 1))
+        next_fast_len(
+            max(n + max(w.low, w.high, 0), w.span, (outputs - 1) * w.stride + 1), real=True
+        )
         for w, n, outputs in zip(g.windows, g.sizes, g.out_sizes, strict=True)
     ]
 
@@ -92,54 +89,41 @@ def _kernel_grad(x: jax.Array, dy: jax.Array, problem: Problem) -> jax.Array:
     return jnp.moveaxis(dw, (0, 1, 2), (-3, -2, -1)).reshape(g.shape("w"))
 
 
-def refusal(geometry: ConvGeometry) -> str | None:
-    if geometry.rank > 3:
-        return "it takes at most three spatial axes"
-    return needs_real_floats(geometry)
+def refusal(problem: Problem) -> str | None:
+    g = problem.geometry
+    if g.precision is lax.Precision.HIGHEST:
+        return 'precision="highest" allows direct sums only'
+    if g.rank > 3 or not is_inexact(g.dtype) or is_complex(g.dtype):
+        return "it takes real floats, and at most three spatial axes"
+    return None if are_static(*g.sizes, *g.shape("w")) else "only the batch may be symbolic"
 
 
-def _cost(cut: Segments) -> float:
-    g, batch = cut.problem.geometry, costs.typical_batch(cut.whole.geometry) * cut.count
-    pairs = g.group_in * g.out_channels
-    planes = batch * (g.in_channels + g.out_channels) + pairs
-    per_frequency = (220 + 60 * g.rank) * planes + 9 * (batch + 16) * pairs
-    return math.prod(_periods(g)) * per_frequency + (8 if cut.count == 1 else 10) * costs.STAGE
-
-
-def _cheapest(problem: Problem) -> Segments:
-    """In shorter segments, the kernel's spectrum is shorter too."""
+def _segments(problem: Problem) -> Segments:
+    """Segments of a few windows keep the kernel's spectrum short."""
     window, outputs = problem.geometry.windows[0], problem.geometry.out_sizes[0]
-    periods = [2 ** (window.span.bit_length() + doublings) for doublings in range(1, 5)]
-    lengths = [(period - window.span) // window.stride + 1 for period in periods]
-    return min((Segments(problem, n) for n in (outputs, *lengths)), key=_cost)
+    length = (2 ** (window.span.bit_length() + 2) - window.span) // window.stride + 1
+    return Segments(problem, length if outputs > 2 * length else outputs)
 
 
 def forward(x: jax.Array, w: jax.Array, problem: Problem) -> jax.Array:
-    return _cheapest(problem).run(_forward, x, w)
+    return _segments(problem).run(_forward, x, w)
 
 
-def kernel_grad(x: jax.Array, dy: jax.Array, problem: Problem) -> jax.Array:
-    return _cheapest(problem).run(_kernel_grad, x, dy)
-
-
-input_grad = phases.input_grad_by(forward)
-
-
-def cost(problem: Problem) -> float:
-    # XLA's partitioner gathers the operand of a Fourier transform.
-    if not problem.target.one_device:
-        return costs.NEVER
-    return _cost(
-        _cheapest(phases.as_forward(problem) if problem.map is Map.INPUT_GRAD else problem)
+def input_grad(dy: jax.Array, w: jax.Array, problem: Problem) -> jax.Array:
+    """With zeros between the cells of `dy`, the strides are 1."""
+    g = problem.geometry
+    dy = spread_out(dy, [window.stride for window in g.windows])
+    each = zip(g.windows, g.sizes, dy.shape[1:], strict=False)
+    windows = tuple(
+        dataclasses.replace(v, stride=1).fitted(n, outputs) for v, n, outputs in each
     )
+    return by_forward(forward, dy, w, problem.rewritten(problem.conv_pass, windows=windows))
 
 
 LOWERING = Lowering(
     name="fft",
     forward=forward,
     input_grad=input_grad,
-    kernel_grad=kernel_grad,
-    cost=cost,
+    kernel_grad=lambda x, dy, problem: _segments(problem).run(_kernel_grad, x, dy),
     refusal=refusal,
-    direct=False,
 )

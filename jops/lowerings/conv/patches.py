@@ -1,100 +1,139 @@
-"""Convolution as a matrix product between windows of `x` and windows of `y`."""
+"""Convolution as a matrix product with the windows of `x`, a block of them at a time."""
 
-import functools
 import math
+from collections.abc import Sequence
 
 import jax
+import jax.numpy as jnp
+from jax import lax
 
+from jops.lowerings import cells
 from jops.lowerings.blocks import Block, Blocks
-from jops.lowerings.conv import costs, repair
-from jops.lowerings.conv.problem import Lowering, Problem
-from jops.lowerings.conv.products import rows_times, transposed_product
-from jops.lowerings.conv.splits import Split, kernel_from_matrix, kernel_matrix, splits_of
-from jops.shapes.geometry import Map
+from jops.lowerings.cells import Index
+from jops.lowerings.conv.problem import Lowering, Problem, by_forward
+from jops.lowerings.conv.products import product, transposed_product
+from jops.lowerings.fusion import unfused
+from jops.lowerings.taps import over_taps
+from jops.shapes.geometry import ConvGeometry
 from jops.shapes.layout import Shape
+from jops.shapes.sizes import ceil_div
+from jops.shapes.window import Window
 
 _BLOCK_ELEMENTS = 2**21
-_MOST_UNBLOCKED = 2**22
-# Each block reads or writes the whole kernel, which takes this many rows to repay.
-_FEWEST_ROWS = 512
 
 
-@functools.lru_cache(maxsize=1024)
-def _cheapest(problem: Problem) -> Split:
-    return min(splits_of(problem.geometry), key=functools.partial(_cost, problem))
-
-
-def _blocks(problem: Problem, split: Split, sizes: Shape) -> Blocks:
-    g = problem.geometry
-    grid = (g.batch, *sizes)
+def _blocks(problem: Problem, sizes: Shape, cells_per_output: int = 1) -> Blocks:
+    g, grid = problem.geometry, (problem.geometry.batch, *sizes)
     # Windows that do not overlap are no larger than their array.
-    copied = [side for side in split if any(v.size > v.stride for v in side.windows)]
-    columns = g.groups * sum(side.columns for side in copied)
-    positions = math.prod(split.x.positions)
-    arrays = sum(math.prod(g.shape(name)[1:]) for name in "xy")
-    # A loop clears its result, and copies each block there on one thread.
-    if columns * positions <= max(arrays, _MOST_UNBLOCKED // costs.typical_batch(g)):
+    if all(window.size <= window.stride for window in g.windows):
         return Blocks(grid, grid)
-    narrower = min(side.columns for side in split)
-    rows = max(_BLOCK_ELEMENTS // columns, min(_FEWEST_ROWS, 8 * narrower))
-    return problem.blocks(grid, rows * math.prod(sizes) // positions)
+    return problem.blocks(
+        grid, cells_per_output * _BLOCK_ELEMENTS // (math.prod(g.taps) * g.in_channels)
+    )
 
 
-def _across(a: jax.Array, w: jax.Array, problem: Problem) -> jax.Array:
-    """From `x` to `y`, or back."""
-    g, split = problem.geometry, _cheapest(problem)
-    (source, result), axis = (split, -2) if problem.map is Map.FORWARD else (split[::-1], -1)
-    kernel, rows = kernel_matrix(w, split), source.reader(a)
+def _by_group(x: jax.Array, groups: int, inner: int = 0) -> jax.Array:
+    """`(*rows, *inner axes, G * C) -> (G, *rows, inner * C)`."""
+    split = x.ndim - 1 - inner
+    x = jnp.moveaxis(x.reshape(*x.shape[:-1], groups, x.shape[-1] // groups), -2, 0)
+    return lax.collapse(x, 1 + split)
+
+
+def _matrix(w: jax.Array, groups: int) -> jax.Array:
+    """`(G, taps * I, O)`."""
+    return _by_group(lax.collapse(w, 0, -1), groups)
+
+
+def _rows(x: jax.Array, windows: Sequence[Window], block: Block, groups: int) -> jax.Array:
+    """`(G, *block.shape, taps * C)`."""
+    rank = len(windows)
+    if set(windows) == {Window(1)} and block.shape == x.shape[:-1]:
+        return _by_group(x, groups)
+
+    def gather() -> jax.Array:
+        taps = cells.grid([window.size for window in windows], 2 * rank)
+        sources = map(cells.source, windows, x.shape[1:-1], block.positions(2 * rank), taps)
+        return _by_group(block.read(x, list(sources)), groups, rank)
+
+    return unfused(gather)
+
+
+def forward(x: jax.Array, w: jax.Array, problem: Problem) -> jax.Array:
+    g, matrix = problem.geometry, _matrix(w, problem.geometry.groups)
 
     def part(block: Block) -> jax.Array:
-        sums = rows_times(rows(result.reaching(block)), kernel, axis, problem)
-        return result.overlap_add(sums, block)
+        y = product(_rows(x, g.windows, block, g.groups), matrix, g)
+        return lax.collapse(jnp.moveaxis(y, 0, -2), -2)
 
-    blocks = _blocks(problem, split, result.sizes)
-    sums = blocks.map(part, g.shape(problem.map.result), g.sum_dtype)
-    # The zeros that fill an uneven grid of taps meet cells that no window reads.
-    return sums if split.taps == g.taps else repair.unless_finite(sums, a, w, problem)
+    return _blocks(problem, g.out_sizes).map(part, g.shape("y"), g.sum_dtype)
+
+
+def _reaching(block: Block, g: ConvGeometry) -> Block:
+    """The outputs whose windows reach a block of cells."""
+    starts, shape = list(block.starts[:1]), list(block.shape[:1])
+    for i, (window, n, outputs) in enumerate(
+        zip(g.windows, g.sizes, g.out_sizes, strict=True), 1
+    ):
+        size = block.shape[i]
+        count = (
+            outputs
+            if size == n
+            else min(ceil_div(size + window.span - 1, window.stride), outputs)
+        )
+        earliest = ceil_div(block.starts[i] + window.low - window.span + 1, window.stride)
+        starts.append(0 if count == outputs else jnp.clip(earliest, 0, outputs - count))
+        shape.append(count)
+    return Block(starts, tuple(shape))
+
+
+def input_grad(dy: jax.Array, w: jax.Array, problem: Problem) -> jax.Array:
+    """Each output gives a window of values, and each cell adds up those that fall on it."""
+    g, matrix = problem.geometry, _matrix(w, problem.geometry.groups)
+    if not g.strided and g.group_out <= 2 * g.group_in:
+        return by_forward(forward, dy, w, problem)
+
+    def part(block: Block) -> jax.Array:
+        halo = _reaching(block, g)
+        values = product(
+            _rows(dy, [Window(1)] * g.rank, halo, g.groups), matrix.swapaxes(1, 2), g
+        )
+
+        def total() -> jax.Array:
+            windows = values.reshape(g.groups, *halo.shape, *g.taps, g.group_in)
+            windows = lax.collapse(jnp.moveaxis(windows, 0, -2), -2)
+
+            def term(slots: Sequence[Index]) -> jax.Array:
+                readers = map(cells.output_index, g.windows, g.sizes, block.positions(), slots)
+                outputs, taps = zip(*readers, strict=True)
+                each = zip(outputs, halo.starts[1:], strict=True)
+                return cells.read(
+                    windows, [*(cells.masked_index(o >= 0, o - a) for o, a in each), *taps]
+                )
+
+            return over_taps(term, list(map(Window.reach, g.windows, g.sizes)))
+
+        return unfused(total)
+
+    blocks = _blocks(problem, g.sizes, math.prod(window.stride for window in g.windows))
+    return blocks.map(part, g.shape("x"), g.sum_dtype)
 
 
 def kernel_grad(x: jax.Array, dy: jax.Array, problem: Problem) -> jax.Array:
-    g, split = problem.geometry, _cheapest(problem)
-    inputs, outputs = split.x.reader(x), split.y.reader(dy)
-    matrix = _blocks(problem, split, split.x.positions).sum(
-        lambda block: transposed_product(inputs(block), outputs(block), g),
-        (g.groups, split.x.columns, split.y.columns),
-        g.sum_dtype,
-    )
-    dw = kernel_from_matrix(matrix, split, g.shape("w"))
-    # The zeros that pad `dy` meet cells that their taps never read.
-    return dw if split.y.is_plain else repair.unless_finite(dw, x, dy, problem)
+    g = problem.geometry
 
+    def part(block: Block) -> jax.Array:
+        outputs = _rows(dy, [Window(1)] * g.rank, block, g.groups)
+        return transposed_product(_rows(x, g.windows, block, g.groups), outputs, problem)
 
-def _cost(problem: Problem, split: Split) -> float:
-    problem = problem.rewritten(problem.map, batch=costs.typical_batch(problem.geometry))
-    g, is_kernel_grad = problem.geometry, problem.map is Map.KERNEL_GRAD
-    source, result = split[::-1] if problem.map is Map.INPUT_GRAD else split
-    blocks = _blocks(problem, split, source.positions if is_kernel_grad else result.sizes)
-    rows = g.groups * math.prod(blocks.box if is_kernel_grad else result.reach(blocks.box))
-    columns = [source.columns, result.columns]
-    depth, width = sorted(columns) if is_kernel_grad else columns
-    per_row = costs.product(depth, width, g.groups > 1) * costs.dtype_share(g)
-    per_block = (
-        rows * per_row * (1.15 if is_kernel_grad else 1)
-        + source.cost(rows, is_read=True)
-        + result.cost(rows, is_read=is_kernel_grad)
-        + costs.STAGE
+    shape = (g.groups, math.prod(g.taps) * g.group_in, g.group_out)
+    return (
+        _blocks(problem, g.out_sizes)
+        .sum(part, shape, g.sum_dtype)
+        .swapaxes(0, 1)
+        .reshape(g.shape("w"))
     )
-    elements = math.prod(g.shape(problem.map.result))
-    assembly = costs.ELEMENT * elements if blocks.count > 1 else 0
-    kernel = 0 if split.y.is_plain else costs.WEIGHT * math.prod(g.shape("w")) / 2
-    check = 0 if split.taps == g.taps else costs.STAGE + 10 * elements
-    return blocks.count * per_block + assembly + kernel + check
 
 
 LOWERING = Lowering(
-    name="patches",
-    forward=_across,
-    input_grad=_across,
-    kernel_grad=kernel_grad,
-    cost=lambda problem: _cost(problem, _cheapest(problem)),
+    name="patches", forward=forward, input_grad=input_grad, kernel_grad=kernel_grad
 )

@@ -1,94 +1,86 @@
 """What a convolution lowering is given, and what it provides."""
 
 import dataclasses
-import math
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jops.lowerings.blocks import Blocks
+from jops.lowerings.conv.weights import adjoint_kernel
 from jops.lowerings.target import Target
-from jops.shapes.dtypes import is_complex, is_inexact
-from jops.shapes.geometry import ConvGeometry, Map
+from jops.shapes.geometry import ConvGeometry, ConvPass
 from jops.shapes.layout import Shape
 from jops.shapes.sizes import are_static
+from jops.shapes.window import Window
 
 
 @dataclasses.dataclass(frozen=True)
 class Problem:
-    """One map of one convolution. Its result is converted to `out_dtype` afterwards."""
+    """One pass of one convolution. Its result is converted to `out_dtype` afterwards."""
 
-    map: Map
+    conv_pass: ConvPass
     geometry: ConvGeometry
     target: Target
     out_dtype: np.dtype
 
-    def rewritten(self, map: Map, **changes: Any) -> "Problem":
+    def rewritten(self, conv_pass: ConvPass, **changes: Any) -> "Problem":
         geometry = dataclasses.replace(self.geometry, **changes)
-        return dataclasses.replace(self, map=map, geometry=geometry)
+        return dataclasses.replace(self, conv_pass=conv_pass, geometry=geometry)
 
-    def blocks(self, grid: Shape, cells: int, uncut: int = 0) -> Blocks:
-        """Blocks of about `cells`, each whole along the last `uncut` axes."""
+    def blocks(self, grid: Shape, cells: int) -> Blocks:
         # A loop over a partitioned axis would gather it onto every device.
-        if not self.target.one_device:
+        if not self.target.one_device or not are_static(cells, *grid[1:]):
             return Blocks(grid, grid)
-        return Blocks.of_at_most(max(cells, math.prod(grid[len(grid) - uncut :])), grid)
+        return Blocks.of_at_most(max(cells, 1), grid)
+
+    def as_forward(self) -> "Problem":
+        """An input gradient with strides of 1 is a forward pass with the adjoint kernel."""
+        g = self.geometry
+        return self.rewritten(
+            ConvPass.FORWARD,
+            sizes=g.out_sizes,
+            windows=tuple(map(Window.reversed, g.windows, g.sizes)),
+            in_channels=g.out_channels,
+            out_channels=g.in_channels,
+        )
 
 
 Algorithm: TypeAlias = Callable[[jax.Array, jax.Array, Problem], jax.Array]
 
 
-def needs_static_sizes(geometry: ConvGeometry) -> str | None:
-    if are_static(*geometry.sizes, *geometry.shape("w")):
-        return None
-    return "only the batch may be symbolic"
+def by_forward(forward: Algorithm, dy: jax.Array, w: jax.Array, problem: Problem) -> jax.Array:
+    return forward(dy, adjoint_kernel(w, problem.geometry.groups), problem.as_forward())
 
 
-def needs_real_floats(geometry: ConvGeometry) -> str | None:
-    if not is_inexact(geometry.dtype) or is_complex(geometry.dtype):
-        return "it takes real floats"
-    return needs_static_sizes(geometry)
+def needs_fixed_kernel(problem: Problem) -> str | None:
+    return (
+        None if are_static(*problem.geometry.shape("w")) else "it takes a kernel of fixed shape"
+    )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Lowering:
-    """An algorithm for all three maps.
+    """An algorithm for all three passes.
 
     Attributes:
-        refusal: Why it cannot run a geometry, or None if it can.
-        cost: Its estimated time on a CPU, for a problem that it can run.
-        direct: Whether it only adds up the products in the definition. Other
-            lowerings spread a NaN too far, and are repaired when they meet one.
-        has_temporaries: Whether it stores arrays as large as its operands.
+        refusal: Why it cannot run a problem, or None if it can.
+        adds_bias: Whether `forward` and `input_grad` take a bias after the problem.
     """
 
     name: str
-    forward: Algorithm
-    input_grad: Algorithm
+    forward: Callable[..., jax.Array]
+    input_grad: Callable[..., jax.Array]
     kernel_grad: Algorithm
-    cost: Callable[[Problem], float]
-    refusal: Callable[[ConvGeometry], str | None] = needs_static_sizes
-    direct: bool = True
-    has_temporaries: bool = True
+    refusal: Callable[[Problem], str | None] = needs_fixed_kernel
+    adds_bias: bool = False
 
-    def __call__(self, a: jax.Array, b: jax.Array, problem: Problem) -> jax.Array:
-        algorithm = getattr(self, problem.map.name.lower())
-        return algorithm(a, b, problem)
+    def __call__(
+        self, a: jax.Array, b: jax.Array, problem: Problem, *bias: jax.Array
+    ) -> jax.Array:
+        return getattr(self, problem.conv_pass.name.lower())(a, b, problem, *bias)
 
 
 def widened(problem: Problem, *operands: jax.Array) -> list[jax.Array]:
     return [each.astype(problem.geometry.sum_dtype) for each in operands]
-
-
-def swap_channels(w: jax.Array, groups: int) -> jax.Array:
-    """`(*taps, I, G * O) -> (*taps, O, G * I)`."""
-    *taps, group_in, outputs = w.shape
-    w = w.reshape(*taps, group_in, groups, outputs // groups)
-    return jnp.swapaxes(w, -1, -3).reshape(*taps, outputs // groups, groups * group_in)
-
-
-def flip_taps(w: jax.Array) -> jax.Array:
-    return jnp.flip(w, tuple(range(w.ndim - 2)))

@@ -1,95 +1,53 @@
-"""Matrix products per group, in the arrangements that XLA runs well."""
+"""Matrix products for each group. Rows keep their own axes, whose sizes may be symbolic."""
 
 import math
-from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from jops.lowerings.conv.problem import Problem
-from jops.lowerings.stages import staged
+from jops.lowerings.edges import resized
+from jops.shapes.dtypes import is_inexact
 from jops.shapes.geometry import ConvGeometry
-from jops.shapes.sizes import are_static
+from jops.shapes.sizes import are_static, ceil_div, surely_less
 
-# From this release on, XLA's faster CPU library takes a transposed first operand. It has
-# 16-bit products, which the other lacks, but shares only a result among threads.
-_LIBRARY_TRANSPOSES = jax.__version_info__ >= (0, 12, 1)
-_WIDE = 64 if _LIBRARY_TRANSPOSES else 256
-_NARROWEST_COPIED, _FEWEST_PRODUCTS_COPIED = 128, 2**24
-_MOST_PIECES = 32
-_SHORTEST_PIECE = 512
-_RAGGED_WIDTHS = range(21, 256)
-_THIN_DEPTHS, _THIN_WIDTHS = range(2, 32), range(8, 33)
-_FEWEST_RAGGED_ROWS = 1500
+# Eigen and YNNPACK sum a product with few rows or columns in one chain, which drifts. So a
+# long sum is a batch of short ones, which are then added.
+_LONGEST_THIN_SUM, _LONGEST_SUM, _THIN = 512, 2**14, 16
 
 
-def product(a: Any, b: jax.Array, axes: tuple[int, int], g: ConvGeometry) -> jax.Array:
-    """Contracts one of the last two axes of each operand; the others are batch axes."""
-    leading = a.shape[:-2]
-    merged = [math.prod(leading)] if math.prod(leading) > 1 else []
-    a, b = (each.reshape(*merged, *each.shape[-2:]) for each in (a, b))
-    batch = tuple(range(len(merged)))
-    result = lax.dot_general(
-        a,
-        b,
-        (((a.ndim + axes[0],), (b.ndim + axes[1],)), (batch, batch)),
-        precision=g.precision,
-        preferred_element_type=g.sum_dtype,
-    )
-    return result.reshape(*leading, *result.shape[-2:])
+def _is_thin(*sides: int) -> bool:
+    return any(surely_less(n, _THIN) for n in sides)
 
 
-def rows_times(rows: jax.Array, kernel: jax.Array, axis: int, problem: Problem) -> jax.Array:
-    """`product` of `(G, rows, depth)` with a kernel that has the depth on `axis`."""
-    g, (groups, count, depth), width = problem.geometry, rows.shape, kernel.shape[-3 - axis]
-    is_plain = groups == 1 and g.dtype == np.float32 and are_static(count)
-    on_one_cpu = problem.target.platform == "cpu" and problem.target.one_device
-    is_ragged = width % 16 != 0 and width in _RAGGED_WIDTHS and width <= max(4 * depth, 112)
-    is_thin = depth % 8 != 0 and depth in _THIN_DEPTHS and width in _THIN_WIDTHS
-    if not (
-        is_plain and on_one_cpu and (is_ragged or is_thin) and count >= _FEWEST_RAGGED_ROWS
-    ):
-        return product(rows, kernel, (-1, axis), g)
-    # XLA gives a 1-D convolution to another library, which is faster at these sizes. The
-    # barrier keeps it from folding transposes in, which in loops it never takes out.
-    rows, kernel = lax.optimization_barrier((rows, jnp.moveaxis(kernel, axis, -2)))
-    numbers = ("NWC", "WIO", "NWC")
-    return lax.conv_general_dilated(
-        rows, kernel, (1,), "VALID", dimension_numbers=numbers, precision=g.precision
-    )
+def _in_pieces(x: jax.Array, axis: int, is_thin: bool, g: ConvGeometry) -> jax.Array:
+    """Splits `axis` into pieces, and an axis within them."""
+    depth, longest = x.shape[axis], _LONGEST_THIN_SUM if is_thin else _LONGEST_SUM
+    pieces = ceil_div(depth, longest) if is_inexact(g.dtype) and are_static(depth) else 1
+    size = ceil_div(depth, pieces)
+    x = resized(x, [(0, pieces * size - depth)], first_axis=axis)
+    return x.reshape(*x.shape[:axis], pieces, size, *x.shape[axis + 1 :])
 
 
-def transposed_product(a: jax.Array, b: jax.Array, g: ConvGeometry) -> jax.Array:
-    """`a.T @ b` over the last two axes, which is faster if a narrow operand is first."""
-    *leading, rows, width = a.shape
-    if b.shape[-1] < min(width, _WIDE):
-        # XLA would fold this transpose into the product, and undo the arrangement.
-        return lax.optimization_barrier(transposed_product(b, a, g)).swapaxes(-1, -2)
-    is_large = min(width, b.shape[-1]) >= _NARROWEST_COPIED and (
-        not are_static(rows) or rows * width * b.shape[-1] >= _FEWEST_PRODUCTS_COPIED
-    )
-    if not _LIBRARY_TRANSPOSES and (is_large or a.dtype == jnp.bfloat16):
-        return product(staged(lambda: a.swapaxes(-1, -2)), b, (-1, -2), g)
-    if not _LIBRARY_TRANSPOSES or not are_static(rows):
-        return product(a, b, (-2, -2), g)
-    most = min(
-        _MOST_PIECES // math.prod(leading), rows // max(_SHORTEST_PIECE, 4 * a.shape[-1])
-    )
-    pieces = max((n for n in range(1, most + 1) if rows % n == 0), default=1)
-    a, b = (each.reshape(*leading, pieces, -1, each.shape[-1]) for each in (a, b))
-    return product(a, b, (-2, -2), g).sum(-3, dtype=g.sum_dtype)
+def _dot(a: jax.Array, b: jax.Array, summed: tuple, batch: tuple, g: ConvGeometry) -> jax.Array:
+    return lax.dot_general(a, b, (summed, batch), g.precision, g.sum_dtype)
 
 
-def by_group(x: jax.Array, groups: int, inner: int = 0) -> jax.Array:
-    """`(*rows, *inner axes, G * C) -> (G, rows, inner * C)`."""
-    split = x.ndim - 1 - inner
-    x = x.reshape(*x.shape[:-1], groups, x.shape[-1] // groups)
-    x = jnp.moveaxis(x, -2, 0)
-    return lax.collapse(lax.collapse(x, 1 + split), 1, 1 + split)
+def product(rows: jax.Array, matrix: jax.Array, g: ConvGeometry) -> jax.Array:
+    """`(G, *rows, K), (G, K, N) -> (G, *rows, N)`."""
+    is_thin, last = _is_thin(math.prod(rows.shape[1:-1]), matrix.shape[2]), rows.ndim - 1
+    rows, matrix = _in_pieces(rows, last, is_thin, g), _in_pieces(matrix, 1, is_thin, g)
+    return _dot(rows, matrix, ((last + 1,), (2,)), ((0, last), (0, 1)), g).sum(1, g.sum_dtype)
 
 
-def from_groups(x: jax.Array) -> jax.Array:
-    """`(G, rows, C) -> (rows, G * C)`."""
-    return lax.collapse(jnp.swapaxes(x, 0, 1), 1)
+def transposed_product(a: jax.Array, b: jax.Array, problem: Problem) -> jax.Array:
+    """`(G, *rows, K), (G, *rows, N) -> (G, K, N)`."""
+    g, is_thin = problem.geometry, _is_thin(a.shape[-1], b.shape[-1])
+    # XLA would gather an axis that it has partitioned, to cut it.
+    if problem.target.one_device and are_static(*a.shape[1:]):
+        a, b = (lax.collapse(x, 1, -1) for x in (a, b))
+    elif not is_thin:
+        return _dot(a, b, (range(1, a.ndim - 1),) * 2, ((0,), (0,)), g)
+    a, b = (_in_pieces(x, x.ndim - 2, is_thin, g) for x in (a, b))
+    batch = tuple(range(a.ndim - 2))
+    return _dot(a, b, ((a.ndim - 2,),) * 2, (batch, batch), g).sum(batch[1:], g.sum_dtype)

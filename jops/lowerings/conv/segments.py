@@ -8,14 +8,14 @@ from jax import lax
 from jops.lowerings import cells
 from jops.lowerings.conv.problem import Algorithm, Problem
 from jops.lowerings.edges import resized
-from jops.shapes.geometry import Map
+from jops.shapes.geometry import ConvPass
 from jops.shapes.sizes import ceil_div
 from jops.shapes.window import Window
 
 
 @dataclasses.dataclass(frozen=True)
 class Segments:
-    """A forward map or a kernel gradient, cut every so many `outputs`."""
+    """A forward pass or a kernel gradient, cut every so many `outputs`."""
 
     whole: Problem
     outputs: int
@@ -31,7 +31,7 @@ class Segments:
             return self.whole
         first, *others = g.windows
         return self.whole.rewritten(
-            self.whole.map,
+            self.whole.conv_pass,
             batch=g.batch * self.count,
             sizes=((self.outputs - 1) * first.stride + first.span, *g.sizes[1:]),
             windows=(first.with_padding(0, 0), *others),
@@ -48,7 +48,7 @@ class Segments:
         wide = dataclasses.replace(wide, overhang=spare * first.stride)
         index = cells.source(wide, g.sizes[0], segment, cell)
         x = cells.read(lax.collapse(x, 2), [index]).reshape(cut.shape("x"))
-        if self.whole.map is Map.KERNEL_GRAD:
+        if self.whole.conv_pass is ConvPass.KERNEL_GRAD:
             dy = resized(other, [(0, spare)]).reshape(cut.shape("y"))
             return algorithm(x, dy, self.problem)
         y = algorithm(x, other, self.problem)

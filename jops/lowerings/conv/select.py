@@ -1,55 +1,35 @@
 """Picks a lowering by platform and shape, and runs it."""
 
-import math
+import dataclasses
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
-from jops.lowerings.conv import (
-    depthwise,
-    dft,
-    elementwise,
-    fft,
-    patches,
-    planar,
-    repair,
-    winograd,
-    xla,
-)
+from jops.lowerings.conv import depthwise, fft, kernels, patches, planar, xla
+from jops.lowerings.conv.epilogue import Epilogue
 from jops.lowerings.conv.problem import Lowering, Problem
-from jops.lowerings.stages import staged
+from jops.lowerings.target import Target
 from jops.shapes.arguments import choice
 from jops.shapes.dtypes import is_inexact
 from jops.shapes.errors import ShapeError
-from jops.shapes.geometry import ConvGeometry
-from jops.shapes.sizes import are_static
+from jops.shapes.geometry import ConvGeometry, ConvPass
 
-_MOST_ELEMENTS_UNSTAGED = 2**19
-
-LOWERINGS = {
-    module.LOWERING.name: module.LOWERING
-    for module in (fft, dft, depthwise, winograd, planar, patches, elementwise, xla)
-}
+KERNELS = (kernels.DIRECT, kernels.CHANNELWISE, kernels.WINOGRAD)
+PORTABLE = tuple(module.LOWERING for module in (depthwise, planar, patches, fft, xla))
+LOWERINGS = {lowering.name: lowering for lowering in (*KERNELS, *PORTABLE)}
 
 
 def parse_implementation(name: object, geometry: ConvGeometry) -> str | None:
+    """The target is not known yet, so only the geometry can be refused here."""
     if name is None:
         return None
-    lowering = LOWERINGS[choice(name, "implementation", LOWERINGS)]
-    reason = lowering.refusal(geometry)
-    if not lowering.direct and geometry.precision is lax.Precision.HIGHEST:
-        reason = 'precision="highest" allows direct sums only'
-    if reason:
-        raise ShapeError(
-            f'`implementation` "{lowering.name}" cannot run this call: {reason}. '
-            "Leave it out to have one picked."
-        )
-    return lowering.name
+    problem = Problem(ConvPass.FORWARD, geometry, Target("cpu"), geometry.sum_dtype)
+    return pick(problem, choice(name, "implementation", LOWERINGS)).name
 
 
 def _definition_fails(problem: Problem) -> bool:
-    """Whether an accelerator needs one of the CPU's direct lowerings."""
+    """Whether an accelerator needs a rewrite."""
     g, target = problem.geometry, problem.target
     beyond_cudnn = target.platform != "tpu" and (not is_inexact(g.dtype) or g.rank > 3)
     # XLA's partitioner gathers the whole batch for groups, or miscounts the gradient.
@@ -59,27 +39,34 @@ def _definition_fails(problem: Problem) -> bool:
 def pick(problem: Problem, forced: str | None = None) -> Lowering:
     g = problem.geometry
     if forced is not None:
+        if reason := LOWERINGS[forced].refusal(problem):
+            raise ShapeError(
+                f'`implementation` "{forced}" cannot run this call: {reason}. '
+                "Leave it out to have one picked."
+            )
         return LOWERINGS[forced]
+    if not kernels.DIRECT.refusal(problem):
+        return kernels.pick(problem)
     on_cpu = problem.target.platform == "cpu"
-    if not on_cpu and not _definition_fails(problem):
+    if patches.LOWERING.refusal(problem) or not (on_cpu or _definition_fails(problem)):
         return xla.LOWERING
-    able = [each for each in LOWERINGS.values() if each.direct and each.refusal(g) is None]
-    return min(able, key=lambda lowering: lowering.cost(problem))
+    if g.group_in == 1 and g.groups > 1 and g.group_out <= 4:
+        return depthwise.LOWERING
+    return planar.LOWERING if on_cpu and planar.suits(problem) else patches.LOWERING
 
 
-def run(a: jax.Array, b: jax.Array, problem: Problem, forced: str | None) -> jax.Array:
+def run(
+    problem: Problem, forced: str | None, epilogue: Epilogue, operands: Sequence[jax.Array]
+) -> jax.Array:
+    g, (a, b, *addends) = problem.geometry, operands
+    lowering, bias = pick(problem, forced), []
     if 0 in a.shape:
-        return jnp.zeros(problem.geometry.shape(problem.map.result), problem.out_dtype)
-    lowering = pick(problem, forced)
-
-    def compute() -> jax.Array:
-        result = lowering(a, b, problem)
-        return result if lowering.direct else repair.unless_finite(result, a, b, problem)
-
-    # XLA starts all work that it can at once, such as rearranging every layer's kernel,
-    # and then holds all of those temporaries together.
-    g = problem.geometry
-    elements = sum(math.prod(g.shape(operand)) for operand in "xwy")
-    is_large = not are_static(elements) or elements > _MOST_ELEMENTS_UNSTAGED
-    apart = lowering.has_temporaries and is_large and math.prod(g.taps) != 1
-    return (staged(compute) if apart else compute()).astype(problem.out_dtype)
+        return jnp.zeros(g.shape(problem.conv_pass.result), problem.out_dtype)
+    if epilogue.bias and lowering.adds_bias:
+        bias, addends = addends[:1], addends[1:]
+    unrounded = dataclasses.replace(problem, out_dtype=g.sum_dtype)
+    is_last = epilogue == Epilogue()
+    sums = lowering(
+        a.astype(g.dtype), b.astype(g.dtype), problem if is_last else unrounded, *bias
+    )
+    return epilogue.apply(sums, addends).astype(problem.out_dtype)

@@ -1,25 +1,14 @@
-"""The definition: each map as one `lax.conv_general_dilated`."""
+"""The definition: each pass as one `lax.conv_general_dilated`."""
 
-import math
-import sys
 from collections.abc import Sequence
 from typing import Any
 
 import jax
-import numpy as np
 from jax import lax
 
-from jops.lowerings.conv import costs
-from jops.lowerings.conv.problem import (
-    Lowering,
-    Problem,
-    flip_taps,
-    needs_static_sizes,
-    swap_channels,
-    widened,
-)
+from jops.lowerings.conv.problem import Lowering, Problem, widened
+from jops.lowerings.conv.weights import adjoint_kernel, flip_taps
 from jops.lowerings.edges import apart_from_padding, resized, spread_out
-from jops.shapes.geometry import Map
 from jops.shapes.sizes import are_static
 from jops.shapes.window import Window
 
@@ -92,12 +81,6 @@ def forward(x: jax.Array, w: jax.Array, problem: Problem) -> jax.Array:
     )
 
 
-def forward_as_laid_out(x: jax.Array, w: jax.Array, problem: Problem) -> jax.Array:
-    """XLA would fold transposes into the convolution, and in loops never take them out."""
-    x, w = lax.optimization_barrier((x, w))
-    return forward(x, w, problem)
-
-
 def input_grad(dy: jax.Array, w: jax.Array, problem: Problem) -> jax.Array:
     g = problem.geometry
     strides = [window.stride for window in g.windows]
@@ -112,7 +95,7 @@ def input_grad(dy: jax.Array, w: jax.Array, problem: Problem) -> jax.Array:
         outside.append((full - low - pair[0], full - high - pair[1]))
     # cuDNN recognises a transposed convolution by a reversed kernel whose
     # channel axes trade places in the dimension numbers.
-    kernel = flip_taps(w if g.groups == 1 else swap_channels(w, g.groups))
+    kernel = flip_taps(w) if g.groups == 1 else adjoint_kernel(w, g.groups)
     dx = _convolve(
         dy,
         kernel,
@@ -151,34 +134,17 @@ def kernel_grad(x: jax.Array, dy: jax.Array, problem: Problem) -> jax.Array:
     return resized(dw, extra, first_axis=0)
 
 
-def cost(problem: Problem) -> float:
-    """On a CPU, it competes as a dense forward map that `planar` would run another way."""
-    g = problem.geometry
-    is_plain = (problem.map, g.groups, g.dtype) == (Map.FORWARD, 1, np.float32)
-    if not is_plain or needs_static_sizes(g):
-        return sys.float_info.max
-    if g.rank > (2 if max(g.in_channels, g.out_channels) <= costs.NARROW else 1):
-        return sys.float_info.max
-    taps = math.prod(g.taps)
-    # Its library minds less than the other does if the width is no multiple of 16.
-    share = 0.82 if g.out_channels % 16 else 1
-    per_output = share * costs.product(taps * g.in_channels, g.out_channels) + 350 * taps
-    return costs.outputs(g) * per_output + costs.STAGE
-
-
 LOWERING = Lowering(
     name="xla",
     forward=forward,
     input_grad=input_grad,
     kernel_grad=kernel_grad,
-    cost=cost,
-    refusal=lambda geometry: None,
-    has_temporaries=False,
+    refusal=lambda problem: None,
 )
 
 
 def definition(a: jax.Array, b: jax.Array, problem: Problem) -> jax.Array:
     """The same as ordinary JAX, which differentiates only operands of the sum's dtype."""
-    wide = problem.rewritten(problem.map, dtype=problem.geometry.sum_dtype)
+    wide = problem.rewritten(problem.conv_pass, dtype=problem.geometry.sum_dtype)
     a, b = widened(problem, a, b)
     return LOWERING(a, b, wide)

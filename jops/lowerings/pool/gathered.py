@@ -11,10 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jops.lowerings import cells, sliding
+from jops.lowerings import cells
 from jops.lowerings.cells import Index
-from jops.lowerings.pool.problem import Lowering, divided, scatter
-from jops.lowerings.stages import staged
+from jops.lowerings.fusion import unfused
+from jops.lowerings.pool.indexed import scatter
+from jops.lowerings.pool.problem import Lowering, divided
 from jops.lowerings.taps import over_taps
 from jops.shapes.dtypes import lowest
 from jops.shapes.geometry import PoolGeometry
@@ -51,50 +52,45 @@ def _reads(passes: Sequence[PoolGeometry]) -> int:
 
 
 def _readers(g: PoolGeometry, slots: Sequence[Index]) -> list[Index]:
-    readers = map(cells.reader, g.windows, g.sizes, cells.grid(g.sizes), slots)
+    readers = map(cells.output_index, g.windows, g.sizes, cells.grid(g.sizes), slots)
     return [output for output, _ in readers]
 
 
 def _reduced(x: jax.Array, g: PoolGeometry, combine: Callable, fill: Any) -> jax.Array:
     def one_pass(x: jax.Array, g: PoolGeometry) -> jax.Array:
-        reader = sliding.in_lines if sliding.is_ragged(x.shape, g.windows) else sliding.in_rows
-        read = reader(x, g.windows, fill)
-        y = staged(lambda: divided(over_taps(read, g.taps, combine), g))
-        return y.reshape(x.shape[0], *g.out_sizes, x.shape[-1])
+        def read(taps: Sequence[Index]) -> jax.Array:
+            return cells.read(x, cells.sources(g.windows, g.sizes, taps), fill)
+
+        return unfused(lambda: divided(over_taps(read, g.taps, combine), g))
 
     return functools.reduce(one_pass, _passes(g), x)
 
 
-def total(x: jax.Array, g: PoolGeometry) -> jax.Array:
+def sum_pool(x: jax.Array, g: PoolGeometry) -> jax.Array:
     return _reduced(x, g, lax.add, 0)
 
 
-def maximum(x: jax.Array, g: PoolGeometry) -> jax.Array:
+def max_pool(x: jax.Array, g: PoolGeometry) -> jax.Array:
     return _reduced(x, g, lax.max, lowest(x.dtype))
 
 
-def spread(dy: jax.Array, g: PoolGeometry) -> jax.Array:
-    sliding_by_one = [v for v in g.windows if isinstance(v, Window) and v.is_reversible]
-    if len(sliding_by_one) == len(g.windows) and are_static(*g.sizes):
-        windows = tuple(map(Window.reversed, sliding_by_one, g.sizes))
-        return total(dy, dataclasses.replace(g, sizes=g.out_sizes, windows=windows))
-
+def sum_pool_transpose(dy: jax.Array, g: PoolGeometry) -> jax.Array:
     def one_pass(dy: jax.Array, g: PoolGeometry) -> jax.Array:
         return divided(over_taps(lambda slots: cells.read(dy, _readers(g, slots)), g.reach), g)
 
     for step in reversed(_passes(g)):
-        dy = staged(functools.partial(one_pass, dy, step))
+        dy = unfused(functools.partial(one_pass, dy, step))
     return dy
 
 
-def winners(x: jax.Array, y: jax.Array, g: PoolGeometry) -> jax.Array:
+def argmax_pool(x: jax.Array, g: PoolGeometry) -> tuple[jax.Array, ...]:
     # The least key among a window's maxima wins. A cell's key is its position,
     # and a NaN's is below zero and falls with its position.
     def one_pass(
         x: jax.Array, keys: jax.Array | None, y: jax.Array, g: PoolGeometry, last: bool
     ) -> jax.Array:
         def candidate(taps: Sequence[Index]) -> jax.Array:
-            sources = sliding.sources(g.windows, g.sizes, taps)
+            sources = cells.sources(g.windows, g.sizes, taps)
             value = cells.read(x, sources, lowest(x.dtype))
             if keys is not None:
                 key = cells.read(keys, sources, MAX_INDEX)
@@ -109,13 +105,13 @@ def winners(x: jax.Array, y: jax.Array, g: PoolGeometry) -> jax.Array:
             return jnp.where(best == MAX_INDEX, -1, jnp.where(best < 0, ~best, best))
         return best
 
-    keys = None
-    *earlier, final = _passes(g)
-    for step in earlier:
-        maxima = maximum(x, step)
-        keys = staged(functools.partial(one_pass, x, keys, maxima, step, last=False))
+    keys: Any = None
+    passes = _passes(g)
+    for step in passes:
+        maxima = max_pool(x, step)
+        keys = unfused(functools.partial(one_pass, x, keys, maxima, step, step is passes[-1]))
         x = maxima
-    return staged(lambda: one_pass(x, keys, y, final, last=True))
+    return x, keys
 
 
 def _unmasked(x: jax.Array, indices: Sequence[Index]) -> jax.Array:
@@ -126,7 +122,7 @@ def _unmasked(x: jax.Array, indices: Sequence[Index]) -> jax.Array:
     return cells.gather(lax.collapse(x, 1, -1), [cells.flat_index(indices, sizes)])
 
 
-def place(dy: jax.Array, winners: jax.Array, g: PoolGeometry) -> jax.Array:
+def scatter_argmax(dy: jax.Array, winners: jax.Array, g: PoolGeometry) -> jax.Array:
     if not _at_most(g.reach, _MOST_CANDIDATES):
         return scatter(dy, winners, g.sizes)
 
@@ -140,14 +136,14 @@ def place(dy: jax.Array, winners: jax.Array, g: PoolGeometry) -> jax.Array:
 
         return over_taps(term, g.reach)
 
-    return staged(claimed)
+    return unfused(claimed)
 
 
 LOWERING = Lowering(
     name="gathered",
-    total=total,
-    spread=spread,
-    maximum=maximum,
-    winners=winners,
-    place=place,
+    sum_pool=sum_pool,
+    sum_pool_transpose=sum_pool_transpose,
+    max_pool=max_pool,
+    argmax_pool=argmax_pool,
+    scatter_argmax=scatter_argmax,
 )

@@ -13,10 +13,11 @@ import numpy as np
 from jax import lax
 from jax.core import min_dim
 
-from jops.lowerings import cells, sliding
+from jops.lowerings import cells
 from jops.lowerings.edges import resized, spread_out
-from jops.lowerings.pool.problem import Lowering, divided, scatter
-from jops.lowerings.stages import staged
+from jops.lowerings.fusion import unfused
+from jops.lowerings.pool.indexed import scatter
+from jops.lowerings.pool.problem import Lowering, divided
 from jops.lowerings.taps import combined
 from jops.shapes.dtypes import is_inexact, lowest
 from jops.shapes.geometry import PoolGeometry
@@ -49,7 +50,7 @@ def _reduce(operands: Any, fills: Any, combine: Callable, g: PoolGeometry) -> An
         if thin and combine is lax.add:
             # XLA's CPU sums repeat an axis of size 1 instead of padding it. That does
             # not change a maximum.
-            x = staged(functools.partial(resized, x, margins, fill))
+            x = unfused(functools.partial(resized, x, margins, fill))
             windows = [w.with_padding(0, 0) for w in windows]
         return x, windows
 
@@ -67,20 +68,20 @@ def _reduce(operands: Any, fills: Any, combine: Callable, g: PoolGeometry) -> An
     )
 
 
-def total(x: jax.Array, g: PoolGeometry) -> jax.Array:
+def sum_pool(x: jax.Array, g: PoolGeometry) -> jax.Array:
     return divided(_reduce(x, np.zeros((), x.dtype), lax.add, g), g)
 
 
-def maximum(x: jax.Array, g: PoolGeometry) -> jax.Array:
+def max_pool(x: jax.Array, g: PoolGeometry) -> jax.Array:
     return _reduce(x, lowest(x.dtype), lax.max, g)
 
 
-def maximum_with_nans(x: jax.Array, g: PoolGeometry) -> jax.Array:
+def max_with_nans(x: jax.Array, g: PoolGeometry) -> jax.Array:
     """XLA's CPU reductions can drop a NaN, unless their windows overlap."""
     if not is_inexact(x.dtype):
-        return maximum(x, g)
-    y = maximum(x, g)
-    return y + jnp.where(maximum(jnp.isnan(x).astype(np.int8), g) > 0, np.nan, -0.0)
+        return max_pool(x, g)
+    y = max_pool(x, g)
+    return y + jnp.where(max_pool(jnp.isnan(x).astype(np.int8), g) > 0, np.nan, -0.0)
 
 
 def _uncropped(dx: jax.Array, g: PoolGeometry, starts: list[int]) -> jax.Array:
@@ -93,15 +94,15 @@ def _uncropped(dx: jax.Array, g: PoolGeometry, starts: list[int]) -> jax.Array:
     return resized(resized(dx, margins), [(0, -high) for _, high in crops])
 
 
-def spread(dy: jax.Array, g: PoolGeometry) -> jax.Array:
+def sum_pool_transpose(dy: jax.Array, g: PoolGeometry) -> jax.Array:
     windows = sliding_windows(g)
     dy = spread_out(dy, [w.stride for w in windows])
     full = [Window(w.size, 1, w.dilation, w.span - 1, w.span - 1) for w in windows]
-    dx = total(dy, dataclasses.replace(g, sizes=dy.shape[1:-1], windows=tuple(full)))
+    dx = sum_pool(dy, dataclasses.replace(g, sizes=dy.shape[1:-1], windows=tuple(full)))
     return _uncropped(dx, g, [-w.low for w in windows])
 
 
-def winners(x: jax.Array, y: jax.Array, g: PoolGeometry) -> jax.Array:
+def argmax_pool(x: jax.Array, g: PoolGeometry) -> tuple[jax.Array, ...]:
     def better(a: Any, b: Any) -> Any:
         (u, i), (v, j) = a, b
         # Jitted helpers, such as `jnp.where`, fail in here when sizes are symbolic.
@@ -116,16 +117,16 @@ def winners(x: jax.Array, y: jax.Array, g: PoolGeometry) -> jax.Array:
 
     own = cells.flat_index(cells.grid(g.sizes), g.sizes)[None, ..., None]
     pairs = (x, jnp.broadcast_to(own, x.shape))
-    return _reduce(pairs, (lowest(x.dtype), np.array(-1, np.int32)), better, g)[1]
+    return _reduce(pairs, (lowest(x.dtype), np.array(-1, np.int32)), better, g)
 
 
-def place(dy: jax.Array, winners: jax.Array, g: PoolGeometry) -> jax.Array:
+def scatter_argmax(dy: jax.Array, winners: jax.Array, g: PoolGeometry) -> jax.Array:
     if math.prod(g.taps) > _MOST_PLACED_TAPS or not are_static(*g.sizes):
         return scatter(dy, winners, g.sizes)
     windows = sliding_windows(g)
 
     def term(taps: tuple[int, ...]) -> jax.Array:
-        sources = sliding.sources(windows, g.sizes, taps)
+        sources = cells.sources(windows, g.sizes, taps)
         own = jnp.where(cells.missing(sources), -2, cells.flat_index(sources, g.sizes))
         won = jnp.where(winners == own[None, ..., None], dy, np.zeros((), dy.dtype))
         starts = [t * w.dilation - w.low for t, w in zip(taps, windows, strict=True)]
@@ -136,9 +137,9 @@ def place(dy: jax.Array, winners: jax.Array, g: PoolGeometry) -> jax.Array:
 
 LOWERING = Lowering(
     name="reduce_window",
-    total=total,
-    spread=spread,
-    maximum=maximum,
-    winners=winners,
-    place=place,
+    sum_pool=sum_pool,
+    sum_pool_transpose=sum_pool_transpose,
+    max_pool=max_pool,
+    argmax_pool=argmax_pool,
+    scatter_argmax=scatter_argmax,
 )

@@ -3,60 +3,57 @@
 import dataclasses
 import math
 
-from jops.lowerings.pool import gathered, reduce_window
+import jax
+
+from jops.lowerings import native
+from jops.lowerings.pool import gathered, kernels, reduce_window
 from jops.lowerings.pool.problem import Lowering
 from jops.lowerings.target import Target
 from jops.shapes.arguments import choice
+from jops.shapes.errors import ShapeError
 from jops.shapes.geometry import PoolGeometry
-from jops.shapes.layout import Shape
 from jops.shapes.sizes import are_static
 from jops.shapes.window import Bins
 
-NAMES = ("gathered", "reduce_window", "xla")
-_MOST_ELEMENTS_ALONG_ONE_AXIS = 2**17
-_MOST_READS_IN_ANY_FORM = 2**16
+NAMES = ("separable", "gathered", "reduce_window", "xla")
 _MOST_TAPS = 9
+_FEWEST_GATHERED_CHANNELS = 16
+_FEWEST_GATHERED_READS = 2**18
 
 
 def parse_implementation(name: object) -> str | None:
     return None if name is None else choice(name, "implementation", NAMES)
 
 
-def _suits_reduce_window(g: PoolGeometry, shape: Shape) -> bool:
-    """Whether it beats gathers on a CPU, where it is one loop that wakes fewer threads."""
-    if not are_static(*shape, *g.taps):
+def _suits_reduce_window(g: PoolGeometry, shape: tuple[int, ...]) -> bool:
+    """On a CPU it is one scalar loop, which beats gathers of few or short rows."""
+    if not are_static(*shape, *g.taps) or math.prod(g.taps) > _MOST_TAPS:
         return False
-    windows, taps, channels = reduce_window.sliding_windows(g), math.prod(g.taps), shape[-1]
-    # Other windows go to a library that can drop a NaN.
+    windows = reduce_window.sliding_windows(g)
+    # XLA gives windows that do not overlap to YNNPACK, which can drop a NaN.
     overlaps = any(
         w.stride < w.size and n > 1 for w, n in zip(windows, g.out_sizes, strict=True)
     )
     # Its gradient stores the padding.
-    padded = math.prod(
-        n + max(w.low, 0) + max(w.high, 0) for w, n in zip(windows, g.sizes, strict=True)
-    )
-    if not overlaps or taps > _MOST_TAPS or padded > 3 * math.prod(g.sizes):
-        return False
-    if taps not in g.taps or channels < 4:
-        return math.prod(shape) * taps <= _MOST_READS_IN_ANY_FORM
-    # Rows shorter than a vector are slow to gather, and only a stride of 1 joins them.
-    is_narrow = channels < 8 and windows[-1].stride > 1
-    return is_narrow or math.prod(shape) <= _MOST_ELEMENTS_ALONG_ONE_AXIS
+    is_compact = all(max(w.low, w.high) <= n for w, n in zip(windows, g.sizes, strict=True))
+    is_small = math.prod((*shape, *g.taps)) < _FEWEST_GATHERED_READS
+    return overlaps and is_compact and (is_small or shape[-1] < _FEWEST_GATHERED_CHANNELS)
 
 
 def pick(
-    algorithm: str, geometry: PoolGeometry, shape: Shape, target: Target, forced: str | None
+    step: str, g: PoolGeometry, x: jax.core.ShapedArray, target: Target, forced: str | None
 ) -> Lowering:
-    """The lowering to take `algorithm` from, for a first operand of `shape`."""
-    uneven = any(isinstance(window, Bins) for window in geometry.windows)
-    if forced == "gathered" or (forced is None and uneven):
+    """The lowering to take `step` from, for a first operand `x`."""
+    reason = native.refusal(target, x.dtype, (*x.shape, *g.sizes, *g.taps))
+    if forced == "separable" and reason:
+        raise ShapeError(f'`implementation` "separable" cannot run this call: {reason}.')
+    if forced in (None, "separable") and not reason:
+        return kernels.LOWERING
+    if forced == "gathered" or any(isinstance(window, Bins) for window in g.windows):
         return gathered.LOWERING
     if target.platform != "cpu":
         return reduce_window.LOWERING
     if forced is not None:
-        return dataclasses.replace(
-            reduce_window.LOWERING, maximum=reduce_window.maximum_with_nans
-        )
-    reduces = algorithm in ("total", "spread", "maximum")
-    suits = reduces and _suits_reduce_window(geometry, shape)
+        return dataclasses.replace(reduce_window.LOWERING, max_pool=reduce_window.max_with_nans)
+    suits = "argmax" not in step and _suits_reduce_window(g, x.shape)
     return reduce_window.LOWERING if suits else gathered.LOWERING

@@ -8,7 +8,7 @@ from jops.lowerings.conv import xla
 from jops.lowerings.conv.problem import Problem
 from jops.lowerings.pool.reduce_window import cropped
 from jops.lowerings.target import Target
-from jops.shapes.geometry import ConvGeometry, Map, PoolGeometry
+from jops.shapes.geometry import ConvGeometry, ConvPass, PoolGeometry
 
 
 def total(x: jax.Array, g: PoolGeometry, target: Target) -> jax.Array:
@@ -28,4 +28,4 @@ def total(x: jax.Array, g: PoolGeometry, target: Target) -> jax.Array:
         precision=lax.Precision.HIGHEST,
     )
     ones = jnp.ones(geometry.shape("w"), x.dtype)
-    return xla.definition(x, ones, Problem(Map.FORWARD, geometry, target, x.dtype))
+    return xla.definition(x, ones, Problem(ConvPass.FORWARD, geometry, target, x.dtype))

@@ -1,0 +1,1 @@
+"""Loops, vectors, threads and the custom call, as Python that writes LLVM IR."""

@@ -1,0 +1,162 @@
+"""A kernel's arrays and phases, and the custom call that runs them."""
+
+import ctypes
+import dataclasses
+import hashlib
+import math
+import threading
+from collections.abc import Callable, Iterator, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jops.codegen import compiler, machine, runtime
+from jops.codegen.control import unravel
+from jops.codegen.function import Module, writing
+from jops.codegen.values import FLOAT, INDEX, INT32, Index, Value
+from jops.codegen.views import CHECK, View, itemsize
+
+_HANDLER = "jops_handler"
+_DTYPES = {FLOAT: np.float32, INT32: np.int32}
+# About as long as it takes to wake a thread.
+_CYCLES_PER_WORKER = 60_000
+
+_registered: set[str] = set()
+_registering = threading.Lock()
+
+
+def workers_for(cycles: float) -> int:
+    """How many threads a job of this many cycles on one core repays."""
+    return int(min(max(cycles // _CYCLES_PER_WORKER, 1), machine.current().workers))
+
+
+class Kernel:
+    """Its arrays are declared in the order of the call, and its phases in that of time."""
+
+    def __init__(self, name: str, workers: int) -> None:
+        self.name, self.workers = name, workers
+        self._module = Module()
+        self._inputs = 0
+        self._outputs: list[jax.ShapeDtypeStruct] = []
+        self._bytes = {"shared": 0, "scratch": 0}
+        self._items: list[int] = []
+
+    def _buffer(self, number: int) -> str:
+        entry = writing().at_entry(f"getelementptr ptr, ptr %p0, i64 {number}")
+        return writing().at_entry(f"load ptr, ptr {entry}")
+
+    def input(self, shape: Sequence[int], element: str = FLOAT) -> View:
+        number, self._inputs = self._inputs, self._inputs + 1
+        return View.of(lambda: self._buffer(number), shape, element)
+
+    def output(self, shape: Sequence[int], element: str = FLOAT) -> View:
+        number = runtime.MOST_OPERANDS + len(self._outputs)
+        self._outputs.append(jax.ShapeDtypeStruct(tuple(shape), _DTYPES[element]))
+        return View.of(lambda: self._buffer(number), shape, element)
+
+    def _allocate(self, space: str, shape: Sequence[int], element: str) -> View:
+        start, size = self._bytes[space], math.prod(shape) * itemsize(element)
+        self._bytes[space] += -(-size // runtime.ALIGNMENT) * runtime.ALIGNMENT
+
+        def address() -> str:
+            base = "%p1" if space == "scratch" else self._buffer(runtime.SHARED)
+            return writing().at_entry(f"getelementptr i8, ptr {base}, i64 {start}")
+
+        return View.of(address, shape, element)
+
+    def shared(self, shape: Sequence[int], element: str = FLOAT) -> View:
+        """Memory that one phase writes for a later one."""
+        return self._allocate("shared", shape, element)
+
+    def scratch(self, shape: Sequence[int], element: str = FLOAT) -> View:
+        """Memory that each worker has to itself. It starts with any contents."""
+        return self._allocate("scratch", shape, element)
+
+    def table(self, size: int) -> View:
+        """Scratch for the offsets of a `Listing`."""
+        return self.scratch((size,), INDEX)
+
+    def parallel(self, *counts: int) -> Iterator[tuple[Index, ...]]:
+        """A phase: a loop over a grid of items. It starts when the one before has ended."""
+        with self._module.function(f"phase{len(self._items)}", "void", ["ptr", "ptr", INDEX]):
+            self._items.append(math.prod(counts))
+            yield unravel(Value("%p2", INDEX), counts)
+
+    def finish(self) -> "Program":
+        assert self._inputs + len(self._outputs) < runtime.MOST_OPERANDS
+        workers, checked = min(self.workers, max(self._items)), machine.current().checked
+        shared, scratch = self._bytes["shared"], self._bytes["scratch"]
+        fields = [f"i64 {n}" for n in (workers, shared, scratch)]
+        fields += ["ptr @fault" if checked else "ptr null", f"i64 {len(self._items)}"]
+        fields += [f for i, n in enumerate(self._items) for f in (f"ptr @phase{i}", f"i64 {n}")]
+        types = ", ".join(field.split()[0] for field in fields)
+        self._module.define(f"@program = internal constant {{{types}}} {{{', '.join(fields)}}}")
+        self._module.define(_CALL_RUNTIME + _CHECK_ADDRESS * checked)
+        size = shared + workers * scratch + runtime.ALIGNMENT
+        workspace = jax.ShapeDtypeStruct((size // 4,), np.float32)
+        return Program(self.name, str(self._module), (*self._outputs, workspace))
+
+
+_CALL_RUNTIME = f"""
+declare ptr @{runtime.ENTRY}(ptr, ptr)
+define ptr @{_HANDLER}(ptr %frame) nounwind {{
+  %error = call ptr @{runtime.ENTRY}(ptr %frame, ptr @program)
+  ret ptr %error
+}}"""
+# An access that is out of bounds sets the flag, and goes to spare memory instead.
+_CHECK_ADDRESS = f"""
+@fault = internal global i64 0
+@spare = internal global [64 x i64] zeroinitializer
+define internal ptr @{CHECK}(ptr %at, i64 %bytes, ptr %base, i64 %size) nounwind {{
+  %address = ptrtoint ptr %at to i64
+  %first = ptrtoint ptr %base to i64
+  %start = sub i64 %address, %first
+  %end = add i64 %start, %bytes
+  %early = icmp slt i64 %start, 0
+  %late = icmp sgt i64 %end, %size
+  %outside = or i1 %early, %late
+  %touches = icmp sgt i64 %bytes, 0
+  %wrong = and i1 %outside, %touches
+  br i1 %wrong, label %refuse, label %allow
+allow:
+  ret ptr %at
+refuse:
+  store i64 1, ptr @fault
+  ret ptr @spare
+}}"""
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    """A written kernel. Its last result is its workspace, which XLA counts and reuses."""
+
+    name: str
+    text: str
+    results: tuple[jax.ShapeDtypeStruct, ...]
+
+    def load(self) -> Callable[..., Sequence[jax.Array]]:
+        """Compiles it, and gives a function of arrays that holds no more than its name."""
+        target, results = machine.current(), self.results
+        # JAX's persistent cache keeps the name, so the name must stand for the code.
+        identity = f"{self.text}{target.triple}{target.cpu}{target.features}"
+        name = f"jops_{self.name}_{hashlib.sha256(identity.encode()).hexdigest()[:24]}"
+        with _registering:
+            if name not in _registered:
+                address = compiler.load(name, self.text, _HANDLER, target)
+                handler = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(address)
+                jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(handler), platform="cpu")
+                _registered.add(name)
+
+        def run(*inputs: jax.Array) -> Sequence[jax.Array]:
+            # Memory that a checked kernel reads before it writes spoils its result.
+            spoilt = [_spoilt(each) for each in results if target.checked]
+            aliases = {len(inputs) + i: i for i in range(len(spoilt))}
+            call = jax.ffi.ffi_call(name, results, input_output_aliases=aliases)
+            return call(*inputs, *spoilt)[:-1]
+
+        return run
+
+
+def _spoilt(like: jax.ShapeDtypeStruct) -> jax.Array:
+    return jnp.full(like.shape, -1, np.int32).view(like.dtype)

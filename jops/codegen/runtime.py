@@ -1,0 +1,212 @@
+"""What runs every kernel: XLA's calling convention, and the sharing of items among threads.
+
+A kernel is a list of phases, and a phase is a count of independent items. The threads are
+XLA's own, and a task given to them may start late or never. So the caller works too, and a
+thread waits only for items that another is already running.
+"""
+
+import ctypes
+import sys
+from collections.abc import Callable
+from ctypes import c_int64
+from typing import Any
+
+from jops.codegen import ffi
+from jops.codegen.control import Variable, loop, when, while_
+from jops.codegen.function import Module, writing
+from jops.codegen.machine import Machine
+from jops.codegen.records import Record, address_of, call_address
+from jops.codegen.values import INDEX, INT32, Index, Value, call, minimum, select
+
+ENTRY = "jops_run"
+"""`(call frame, program) -> error`."""
+ALIGNMENT = 64
+MOST_OPERANDS = 16
+SHARED = 2 * MOST_OPERANDS
+"""The buffers of a phase are the operands, then the results, and here the shared memory."""
+
+_Addresses = c_int64 * (SHARED + 1)
+Phase = ffi.structure("Phase", body=c_int64, items=c_int64)
+"""`body(buffers, scratch, item)`."""
+Program = ffi.structure(
+    "Program",
+    **dict.fromkeys(("workers", "shared_bytes", "scratch_bytes", "fault", "count"), c_int64),
+    phases=Phase * 0,
+)
+"""A kernel's last result holds its shared memory, and then each worker's scratch.
+
+`fault` is zero, or the address of a flag that a checked kernel sets.
+"""
+# Each has a cache line to itself, on processors whose lines are 128 bytes too.
+_Counter = ffi.structure("Counter", count=c_int64, padding=c_int64 * 15)
+_Job = ffi.structure(
+    "Job",
+    **dict.fromkeys(("program", "api", "ctx", "scratch", "helpers"), c_int64),
+    buffers=_Addresses,
+    **dict.fromkeys(("references", "arrivals", "invitations", "invited"), c_int64),
+    padding=c_int64 * 16,
+    finished=_Counter,
+    claimed=_Counter * 0,
+)
+"""One call. It is on the heap, because a late task outlives the call."""
+
+_INVITATIONS_PER_THREAD = 3
+_SPINS_BEFORE_YIELDING = 2000
+_FAULT = b"A jops kernel reached outside an array.\0"
+
+
+def write(machine: Machine) -> Module:
+    module = Module()
+    escaped = "".join(f"\\{byte:02x}" for byte in _FAULT)
+    module.define(f'@fault = internal constant [{len(_FAULT)} x i8] c"{escaped}"')
+    with module.function("task", "void", [INDEX]):
+        job = Record(_Job, Value("%p0", INDEX))
+        _work(job, machine)
+        _release(job)
+    with module.function(ENTRY, INDEX, [INDEX, INDEX], exported=True):
+        frame = Record(ffi.CallFrame, Value("%p0", INDEX))
+        _answer_metadata(frame)
+        _run(frame, Record(Program, Value("%p1", INDEX)), machine)
+    return module
+
+
+def _return(error: Index) -> None:
+    f = writing()
+    f.effect(f"ret i64 {getattr(error, 'name', error)}")
+    f.start(f.name("unreached"))
+
+
+def _answer_metadata(frame: Record) -> None:
+    """XLA first calls a handler to learn which version of the interface it speaks."""
+    extension = frame.extension_start.follow(ffi.Metadata_Extension)
+    for _ in when(~extension.address.equals(0)):
+        for _ in when(extension.extension_base.type.get().equals(ffi.METADATA_EXTENSION)):
+            metadata = extension.metadata.follow(ffi.Metadata)
+            metadata.api_version.major_version.set(ffi.VERSION[0])
+            metadata.api_version.minor_version.set(ffi.VERSION[1])
+            metadata.traits.set(0)
+            _return(0)
+
+
+def _call_xla(api: Record, function: str, returns: bool = True, **fields: Index) -> Value:
+    arguments = Record.on_stack(getattr(ffi, f"{function}_Args"))
+    arguments.struct_size.set(ctypes.sizeof(arguments.kind))
+    for name, value in fields.items():
+        getattr(arguments, name).set(value)
+    entry = getattr(api, f"XLA_FFI_{function}").get()
+    return call_address(entry, arguments.address, returns=returns)
+
+
+def _try_xla(api: Record, function: str, **fields: Index) -> Value:
+    """Whether the function failed. Without a pool of threads, the caller does all the work."""
+    error = _call_xla(api, function, **fields)
+    for _ in when(~error.equals(0)):
+        _call_xla(api, "Error_Destroy", returns=False, error=error)
+    return ~error.equals(0)
+
+
+def _run(frame: Record, program: Record, machine: Machine) -> None:
+    api, workers = frame.api.follow(ffi.Api), program.workers.get()
+    size = ctypes.sizeof(_Job) + ctypes.sizeof(_Counter) * workers * program.count.get()
+    job = Record(_Job, Value(call(INDEX, "calloc", "i64 1", size), INDEX))
+    threads = Record.on_stack(c_int64)
+    for _ in when(workers > 1):
+        _try_xla(api, "ThreadPool_NumThreads", ctx=frame.ctx.get(), num_threads=threads.address)
+    helpers = minimum(workers - 1, threads.get())
+    job.program.set(program.address)
+    job.api.set(api.address)
+    job.ctx.set(frame.ctx.get())
+    job.helpers.set(helpers)
+    job.references.set(1)
+    job.scratch.set(_read_buffers(frame, job.buffers) + program.shared_bytes.get())
+
+    items = _work(job, machine)
+    _wait(lambda: job.finished.count.acquire() < items, machine)
+    # XLA's context ends with this call, so no invitation may be under way after it.
+    started = minimum(job.invitations.fetch_add(helpers), helpers)
+    _wait(lambda: job.invited.acquire() < started, machine)
+    _release(job)
+    fault = program.fault.follow(c_int64)
+    for _ in when(~fault.address.equals(0)):
+        for _ in when(fault.get() > 0):
+            message = address_of("@fault")
+            _return(_call_xla(api, "Error_Create", message=message, errc=ffi.ERROR_INTERNAL))
+
+
+def _read_buffers(frame: Record, buffers: Record) -> Value:
+    """Fills in the buffers, and gives the address of the shared memory."""
+    sides = (
+        (0, frame.args.size, frame.args.args),
+        (MOST_OPERANDS, frame.rets.size, frame.rets.rets),
+    )
+    for first, count, entries in sides:
+        for i in loop(count.get()):
+            buffers[first + i].set(entries.follow(_Addresses)[i].follow(ffi.Buffer).data.get())
+    workspace = buffers[MOST_OPERANDS + frame.rets.size.get() - 1].get()
+    buffers[SHARED].set((workspace + (ALIGNMENT - 1)) & -ALIGNMENT)
+    return buffers[SHARED].get()
+
+
+def _invite(job: Record) -> None:
+    """Each thread wakes a few more, since one would take long to wake dozens."""
+    for _ in loop(_INVITATIONS_PER_THREAD):
+        for _ in when(job.invitations.fetch_add(1) < job.helpers.get()):
+            job.references.fetch_add(1)
+            task = {"ctx": job.ctx.get(), "task": address_of("@task"), "data": job.address}
+            for _ in when(_try_xla(job.api.follow(ffi.Api), "ThreadPool_Schedule", **task)):
+                job.references.fetch_add(-1)
+            job.invited.fetch_add(1)
+
+
+def _work(job: Record, machine: Machine) -> Value:
+    """Runs items until none is left to claim, and gives the count of all items."""
+    _invite(job)
+    program, worker = job.program.follow(Program), job.arrivals.fetch_add(1)
+    scratch = job.scratch.get() + worker * program.scratch_bytes.get()
+    shares, home, earlier = program.workers.get(), _home(worker), Variable(0)
+    for number in loop(program.count.get()):
+        _wait(lambda: job.finished.count.acquire() < earlier.value, machine)
+        phase, ran = program.phases[number], Variable(0)
+        items = phase.items.get()
+        for turn in loop(shares):
+            share = (home + turn) % shares
+            first, end = share * items // shares, (share + 1) * items // shares
+            claimed = job.claimed[number * shares + share].count
+            with while_(_is_below(claimed, end - first)):
+                item = first + claimed.fetch_add(1)
+                for _ in when(item < end):
+                    call_address(
+                        phase.body.get(), job.buffers.address, scratch, item, returns=False
+                    )
+                    ran.value += 1
+        job.finished.count.fetch_add(ran.value)
+        earlier.value += items
+    return earlier.value
+
+
+def _is_below(counter: Record, limit: Value) -> Callable[[], Value]:
+    return lambda: counter.acquire() < limit
+
+
+def _home(worker: Value) -> Value:
+    """A core that starts on the same share in every kernel finds its data in its own cache."""
+    if sys.platform != "linux":
+        return worker
+    core = Value(call(INT32, "sched_getcpu"), INT32).astype(INDEX)
+    return select(core < 0, worker, core)
+
+
+def _wait(unfinished: Callable[[], Any], machine: Machine) -> None:
+    spins = Variable(0)
+    with while_(unfinished):
+        spins.value += 1
+        if machine.is_x86:
+            call("void", "llvm.x86.sse2.pause")
+        # The thread that is awaited may need this core.
+        for _ in when(spins.value > _SPINS_BEFORE_YIELDING):
+            call(INT32, "SwitchToThread" if sys.platform == "win32" else "sched_yield")
+
+
+def _release(job: Record) -> None:
+    for _ in when(job.references.fetch_add(-1).equals(1)):
+        call("void", "free", job.address)

@@ -1,0 +1,255 @@
+"""Arrays in a kernel's memory. A view holds the strides, so that kernels have no offsets."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+from jops.codegen import machine
+from jops.codegen.control import Variable, grid
+from jops.codegen.function import writing
+from jops.codegen.values import (
+    BOOL,
+    DOUBLE,
+    INDEX,
+    INT32,
+    Index,
+    Value,
+    as_value,
+    call,
+    constant,
+    minimum,
+    select,
+    splat,
+)
+
+Stride: TypeAlias = int | Callable[[Index], Index]
+"""The elements from one index to the next, or a function from an index to its offset."""
+
+CHECK = "checked_address"
+"""The function that a checked kernel passes each address through."""
+
+
+def itemsize(element: str) -> int:
+    return 8 if element in (DOUBLE, INDEX) else 4
+
+
+@dataclasses.dataclass(frozen=True)
+class Buffer:
+    """`address` writes the code that finds it, in whichever function is being written."""
+
+    address: Callable[[], str]
+    element: str
+    size: int
+
+
+@dataclasses.dataclass(frozen=True)
+class View:
+    """Indexed as in NumPy, by integers and by slices that need not be known until it runs."""
+
+    buffer: Buffer
+    shape: tuple[Index, ...]
+    strides: tuple[Stride, ...]
+    _pointer: str | None = None
+    _offset: int = 0
+
+    @classmethod
+    def of(cls, address: Callable[[], str], shape: Sequence[int], element: str) -> "View":
+        strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+        return cls(Buffer(address, element, math.prod(shape)), tuple(shape), strides)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def element(self) -> str:
+        return self.buffer.element
+
+    def _with(self, axes: Sequence[tuple[Index, Stride]], offset: Index = 0) -> "View":
+        shape, strides = tuple(n for n, _ in axes), tuple(stride for _, stride in axes)
+        if isinstance(offset, int):
+            return View(self.buffer, shape, strides, self._pointer, self._offset + offset)
+        return View(self.buffer, shape, strides, self._advanced(offset), self._offset)
+
+    @property
+    def _axes(self) -> list[tuple[Index, Stride]]:
+        return list(zip(self.shape, self.strides, strict=True))
+
+    def _advanced(self, offset: Index) -> str:
+        base = self._pointer or self.buffer.address()
+        if isinstance(offset, int) and offset == 0:
+            return base
+        return writing().pure(f"getelementptr {self.element}, ptr {base}, {as_value(offset)}")
+
+    def __getitem__(self, index: Any) -> "View":
+        if index is None:
+            return self._with([(1, 0), *self._axes])
+        parts = list(index) if isinstance(index, tuple) else [index]
+        at = next((i for i, part in enumerate(parts) if part is ...), len(parts))
+        given = [part for part in parts if part is not ...]
+        parts = [*given[:at], *[slice(None)] * (self.ndim - len(given)), *given[at:]]
+        view, axes = self, []
+        for part, (n, stride) in zip(parts, self._axes, strict=True):
+            if not isinstance(part, slice):
+                view = view._with([], _offset(stride, part))
+            elif part.start is None:
+                axes.append((n if part.stop is None else part.stop, stride))
+            else:
+                assert isinstance(stride, int)
+                axes.append(((n if part.stop is None else part.stop) - part.start, stride))
+                view = view._with([], part.start * stride)
+        return view._with(axes)
+
+    def narrow(self, axis: int, start: Index, count: Index, step: int = 1) -> "View":
+        """`count` indices along `axis`, `step` apart."""
+        axes, stride = self._axes, self.strides[axis]
+        if isinstance(stride, int):
+            axes[axis] = (count, stride * step)
+            return self._with(axes, start * stride)
+        axes[axis] = (count, lambda i: stride(start + i * step))
+        return self._with(axes)
+
+    def unfold(self, axis: int, *parts: tuple[Index, Stride]) -> "View":
+        """Replaces `axis` by several `(size, step)`, whose steps add up to its index."""
+        axis %= self.ndim
+        axes, stride = self._axes, self.strides[axis]
+        assert isinstance(stride, int)
+
+        def scaled(step: Stride) -> Stride:
+            return step * stride if isinstance(step, int) else lambda i: step(i) * stride
+
+        axes[axis : axis + 1] = [(n, scaled(step)) for n, step in parts]
+        return self._with(axes)
+
+    def split(self, axis: int, size: int) -> "View":
+        """Replaces `axis` by its pieces of `size`, and an axis within a piece."""
+        return self.unfold(axis, ((self.shape[axis] + size - 1) // size, size), (size, 1))
+
+    def transpose(self, *order: int) -> "View":
+        """The axes that are not listed follow in their own order."""
+        first = [axis % self.ndim for axis in order]
+        rest = [axis for axis in range(self.ndim) if axis not in first]
+        return self._with([self._axes[axis] for axis in first + rest])
+
+    def merge(self, start: int, stop: int) -> "View":
+        """Joins axes that lie one within the other in memory."""
+        axes = self._axes
+        axes[start:stop] = [(math.prod(self.shape[start:stop]), self.strides[start:stop][-1])]
+        return self._with(axes)
+
+    def flatten(self, start: int, stop: int, table: "View") -> "View":
+        """Joins any axes, by writing their offsets to `table`."""
+        listing = Listing(self, start, stop, table)
+        for index in grid(self.shape[start:stop]):
+            listing.append(index)
+        return listing.view()
+
+    def _address(self, count: Index = 1) -> str:
+        address = self._advanced(self._offset)
+        if not machine.current().checked:
+            return address
+        size = itemsize(self.element)
+        limits = f"ptr {self.buffer.address()}, i64 {self.buffer.size * size}"
+        return writing().fresh(
+            f"call ptr @{CHECK}(ptr {address}, {as_value(count * size)}, {limits})"
+        )
+
+    def get(self) -> Value:
+        """The first element."""
+        return Value(
+            writing().fresh(f"load {self.element}, ptr {self._address()}"), self.element
+        )
+
+    def set(self, value: Any) -> None:
+        scalar = (
+            value.astype(self.element)
+            if isinstance(value, Value)
+            else constant(value, self.element)
+        )
+        writing().effect(f"store {scalar}, ptr {self._address()}")
+
+    def broadcast(self) -> Value:
+        """The first element in every lane."""
+        return splat(self.get(), machine.current().lanes)
+
+    def _mask(self, lanes: int) -> tuple[Index, Value | None]:
+        (count,), (stride,) = self.shape, self.strides
+        assert stride == 1 or (isinstance(count, int) and count == 1)
+        if not isinstance(count, int):
+            count = minimum(count, lanes)
+            return count, constant(tuple(range(lanes)), INT32, lanes) < count.astype(INT32)
+        if count >= lanes:
+            return lanes, None
+        return count, constant(tuple(i < count for i in range(lanes)), BOOL, lanes)
+
+    def load(self, lanes: int | None = None) -> Value:
+        """The first vector of a contiguous row, with zeros past the row's end."""
+        zeros = constant(0, self.element, lanes or machine.current().lanes)
+        count, mask = self._mask(zeros.lanes)
+        pointer = f"ptr {self._address(count)}"
+        if mask is None:
+            name = writing().fresh(f"load {zeros.type}, {pointer}, align 4")
+        else:
+            masked = f"llvm.masked.load.{zeros.mangled}.p0"
+            name = call(zeros.type, masked, pointer, "i32 4", mask, zeros)
+        return Value(name, self.element, zeros.lanes)
+
+    def store(self, vector: Any) -> None:
+        """Writes as much of a vector as fits a contiguous row."""
+        if not isinstance(vector, Value):
+            vector = constant(vector, self.element, machine.current().lanes)
+        vector = vector.astype(self.element)
+        count, mask = self._mask(vector.lanes)
+        pointer = f"ptr {self._address(count)}"
+        if mask is None:
+            writing().effect(f"store {vector}, {pointer}, align 4")
+        else:
+            call(
+                "void", f"llvm.masked.store.{vector.mangled}.p0", vector, pointer, "i32 4", mask
+            )
+
+    def add(self, vector: Value, restart: Any = False) -> None:
+        """Adds in the view's own precision. With `restart`, it overwrites."""
+        vector = vector.astype(self.element)
+        self.store(vector if restart is True else select(restart, vector, self.load() + vector))
+
+    def vectors(self) -> list["View"]:
+        """A row cut into vectors. One of unknown length must fit a single vector."""
+        lanes, (count,) = machine.current().lanes, self.shape
+        if not isinstance(count, int):
+            return [self]
+        return [self.narrow(0, i, min(lanes, count - i)) for i in range(0, count, lanes)]
+
+    def prefetch(self, write: bool = False) -> None:
+        pointer = f"ptr {self._advanced(self._offset)}"
+        call("void", "llvm.prefetch.p0", pointer, f"i32 {int(write)}", "i32 3", "i32 1")
+
+
+def _offset(stride: Stride, index: Index) -> Index:
+    return index * stride if isinstance(stride, int) else stride(index)
+
+
+class Listing:
+    """Some indices along the axes `start:stop` of a view, chosen while the kernel runs."""
+
+    def __init__(self, view: View, start: int, stop: int, table: View) -> None:
+        self._view, self._axes, self._table = view, slice(start, stop), table
+        self._count = Variable(0)
+
+    def append(self, index: Sequence[Index]) -> None:
+        strides = self._view.strides[self._axes]
+        self._table[self._count.value].set(sum(map(_offset, strides, index)))
+        self._count.value += 1
+
+    def view(self) -> View:
+        """The view, with one axis for the listed indices in place of those axes."""
+        axes, table, identity = self._view._axes, self._table, writing().name("; table ")
+
+        def look_up(index: Index) -> Value:
+            # An entry does not change until the table is written again, so one load serves.
+            load = f"load i64, ptr {table[index]._address()} {identity}"
+            return Value(writing().pure(load), INDEX)
+
+        axes[self._axes] = [(self._count.value, look_up)]
+        return self._view._with(axes)

@@ -1,0 +1,1 @@
+"""CPU kernels, written with `codegen`. Each takes any number of spatial axes."""

@@ -1,0 +1,85 @@
+"""The forward pass and the input gradient. An item is a box of pixels and some panels."""
+
+import functools
+import math
+
+from jops.codegen import machine
+from jops.codegen.control import grid, loop
+from jops.codegen.kernel import Kernel, Program, workers_for
+from jops.codegen.values import minimum
+from jops.kernels.boxes import CACHE, Boxes, items_for
+from jops.kernels.direct.products import Blocking, Products
+from jops.kernels.operands import Operands
+from jops.kernels.patch import Patch, Span, cells_in, copying_cost, pitch_for
+from jops.kernels.walk import Walk
+from jops.shapes.sizes import ceil_div
+
+_MOST_PIXELS = 768
+_MOST_REPACKINGS = 4
+
+
+def cycles(walk: Walk) -> float:
+    """Two vectors of products a cycle, and the traffic of the arrays."""
+    g, lanes = walk.geometry, machine.current().lanes
+    floats = math.prod(walk.source_shape) + math.prod(walk.target_shape)
+    products = g.products / walk.width * max(walk.width, lanes // 2)
+    return products / (2 * lanes) + floats / 4
+
+
+def _shares(walk: Walk, blocking: Blocking, items: int) -> tuple[Boxes, int]:
+    """The boxes, and the panels in one item.
+
+    More boxes read the weights more often, and fewer panels read the source more often.
+    """
+    cost = functools.partial(copying_cost, walk.axes)
+
+    def fits(boxes: Boxes) -> bool:
+        floats = cells_in(walk.axes, boxes.shape) * blocking.channels
+        return boxes.size <= _MOST_PIXELS and floats <= CACHE // 3
+
+    boxes, panels = Boxes(walk.grid, walk.grid).until(fits, cost), blocking.panels
+    while boxes.count * walk.groups * ceil_div(blocking.panels, panels) < items:
+        if panels > 1 and panels * blocking.panel * walk.most_taps > boxes.size:
+            panels = ceil_div(panels, 2)
+        elif boxes.size > 8 * blocking.rows:
+            boxes = boxes.cut(cost)
+        else:
+            break
+    return boxes, panels
+
+
+def write_across(walk: Walk, has_bias: bool) -> Program:
+    kernel = Kernel("direct", workers_for(cycles(walk)))
+    operands, lanes = Operands.across(kernel, walk, has_bias), machine.current().lanes
+    is_padded = any(axis.is_padded for axis in walk.axes)
+    blocking = Blocking.of(walk, contiguous=is_padded or walk.groups == 1)
+    boxes, panels = _shares(walk, blocking, items_for(cycles(walk), kernel.workers))
+    if is_padded and Span(walk.axes[-1], boxes.shape[-1]).by_tap:
+        blocking = Blocking.of(walk, contiguous=False)
+    pitch = None
+    if is_padded or (blocking.along_depth and walk.depth % lanes):
+        pitch = walk.depth if blocking.joined else pitch_for(walk.depth)
+    patch = Patch(kernel, walk.axes, boxes.shape, pitch)
+    products = Products(kernel, blocking, boxes.size)
+    has_idle_phases = math.prod(walk.phases) * walk.most_taps > 4 * math.prod(
+        walk.geometry.taps
+    )
+    if boxes.count > _MOST_REPACKINGS and not has_idle_phases:
+        products.share_weights(operands)
+    tables = [kernel.table(boxes.size) for _ in range(2)]
+
+    shares = ceil_div(blocking.panels, panels)
+    for number, group, share in kernel.parallel(boxes.count, walk.groups, shares):
+        box, arrays = boxes[number], operands.group(group)
+        cells = patch.read(arrays.source, box)
+        for phase in grid(walk.phases):
+            target = arrays.targets_of(box, phase)
+            windows = patch.windows(cells, target.shape[1:-1], phase)
+            products.write(
+                windows.flatten(0, walk.rank + 1, tables[0]),
+                target.flatten(0, walk.rank + 1, tables[1]),
+                arrays,
+                (group, phase),
+                loop(share * panels, minimum((share + 1) * panels, blocking.panels)),
+            )
+    return kernel.finish()

@@ -1,0 +1,89 @@
+"""The arrays of a convolution, as its kernels see them."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from jops.codegen.kernel import Kernel
+from jops.codegen.values import Index, Value
+from jops.codegen.views import View
+from jops.kernels.boxes import Box, length
+from jops.kernels.walk import Walk
+
+
+@dataclasses.dataclass(frozen=True)
+class Epilogue:
+    """What happens to a sum between its register and the result."""
+
+    bias: View | None
+
+    def narrow(self, start: Index, count: Index) -> "Epilogue":
+        """For some of the channels."""
+        return Epilogue(self.bias and self.bias.narrow(0, start, count))
+
+    def store(self, sums: Sequence[Sequence[Value]], rows: Sequence[View]) -> None:
+        """Each row of the result gets one list of vectors."""
+        biases = [vector.load() for vector in self.bias.vectors()] if self.bias else None
+        for vectors, row in zip(sums, rows, strict=True):
+            for i, (vector, place) in enumerate(zip(vectors, row.vectors(), strict=True)):
+                place.store(vector + biases[i] if biases else vector)
+
+
+@dataclasses.dataclass(frozen=True)
+class Operands:
+    """
+    Attributes:
+        source: `(samples, *cells, depth)`.
+        weights: `(*taps, depth, width)`.
+        target: `(samples, *targets, width)`.
+    """
+
+    walk: Walk
+    source: View
+    weights: View
+    target: View
+    epilogue: Epilogue
+
+    @classmethod
+    def across(cls, kernel: Kernel, walk: Walk, has_bias: bool) -> "Operands":
+        """Those of the forward pass or the input gradient."""
+        source, weights = (
+            kernel.input(walk.source_shape),
+            kernel.input(walk.geometry.shape("w")),
+        )
+        bias = kernel.input(walk.target_shape[-1:]) if has_bias else None
+        return cls(walk, source, weights, kernel.output(walk.target_shape), Epilogue(bias))
+
+    @classmethod
+    def of_kernel_grad(cls, kernel: Kernel, walk: Walk) -> "Operands":
+        source, target = kernel.input(walk.source_shape), kernel.input(walk.target_shape)
+        return cls(
+            walk, source, kernel.output(walk.geometry.shape("w")), target, Epilogue(None)
+        )
+
+    def group(self, number: Index) -> "Operands":
+        walk, outputs = self.walk, self.walk.geometry.group_out
+        weights = self.weights.narrow(-1, number * outputs, outputs)
+        return Operands(
+            walk,
+            self.source.narrow(-1, number * walk.depth, walk.depth),
+            weights.transpose(*range(walk.rank), -1) if walk.transposed else weights,
+            self.target.narrow(-1, number * walk.width, walk.width),
+            self.epilogue.narrow(number * walk.width, walk.width),
+        )
+
+    def taps_of(self, phase: Sequence[Index]) -> View:
+        """The weights of one phase, in the order of the cells that they meet."""
+        weights = self.weights
+        for i, axis in enumerate(self.walk.axes):
+            weights = weights.narrow(i, *axis.taps(phase[i]), axis.tap_step)
+        return weights
+
+    def targets_of(self, box: Box, phase: Sequence[Index]) -> View:
+        """`(samples, *positions, width)`, for one phase of a box."""
+        target = self.target.narrow(0, box.starts[0], box.sizes[0])
+        for i, axis in enumerate(self.walk.axes, 1):
+            start, count, total = box.starts[i], box.sizes[i], axis.positions_in(phase[i - 1])
+            if not isinstance(total, int):
+                count = length(start, count, total)
+            target = target.narrow(i, start * axis.spacing + phase[i - 1], count, axis.spacing)
+        return target

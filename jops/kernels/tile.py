@@ -1,0 +1,90 @@
+"""The register tile: a few sums that stay in registers while products are added to them."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from jops.codegen import machine
+from jops.codegen.control import Variable, loop, when
+from jops.codegen.values import FLOAT, Index, Value, constant, multiply_add
+from jops.codegen.views import View
+from jops.kernels.boxes import even_piece
+from jops.shapes.sizes import ceil_div
+
+LONGEST_SUM = 384
+"""A float32 sum of this many equal terms is within 1e-5. Longer ones are made in blocks."""
+_MOST_ROWS = 12
+
+
+class Tile:
+    def __init__(self, rows: int, columns: int = 1) -> None:
+        zero = constant(0, FLOAT, machine.current().lanes)
+        self.sums = [[Variable(zero) for _ in range(columns)] for _ in range(rows)]
+
+    def add_product(self, row: int, column: int, a: Value, b: Value) -> None:
+        total = self.sums[row][column]
+        total.value = multiply_add(a, b, total.value)
+
+    def add_outer(self, left: Iterable[Value], right: Sequence[Value]) -> None:
+        """`left` is made one value at a time, so that one register serves for it."""
+        for row, a in enumerate(left):
+            for column, b in enumerate(right):
+                self.add_product(row, column, a, b)
+
+    def add_to(self, totals: View, restart: Index = False) -> None:
+        """`totals` is `(rows, width)`. Rows past its end are dropped."""
+        for i, row in enumerate(self.values()):
+            for _ in when(i == 0 or i < totals.shape[0]):
+                for vector, place in zip(row, totals[i].vectors(), strict=False):
+                    place.add(vector, restart)
+
+    def values(self) -> list[list[Value]]:
+        return [[total.value for total in row] for row in self.sums]
+
+
+def rows_for(columns: int) -> int:
+    """As many as leave registers for the operands."""
+    return min((machine.current().registers - columns - 1) // columns, _MOST_ROWS)
+
+
+def panel_for(width: int, most: int | None = None) -> int:
+    """How many channels one tile takes, of `width` in all."""
+    m = machine.current()
+    vectors = even_piece(ceil_div(width, m.lanes), most or m.registers // 8)
+    return vectors * m.lanes
+
+
+def panel_widths(start: Index, panel: int, total: int) -> Iterator[int]:
+    """The width of the panel at `start`, as a copy of the body for each that there is."""
+    whole = total // panel * panel
+    if whole:
+        for _ in when(whole == total or start < whole):
+            yield panel
+    if whole < total:
+        for _ in when(whole == 0 or start >= whole):
+            yield total - whole
+
+
+def product(rows: Sequence[View], matrix: View, width: int) -> Tile:
+    """Each row is `(runs, depth)`, and `matrix` is `(runs, depth, width or more)`.
+
+    Each vector of the matrix is loaded once for all rows.
+    """
+    vectors = ceil_div(width, machine.current().lanes)
+    sums, (count, depth) = Tile(len(rows), vectors), rows[0].shape
+    for run in loop(count):
+        scalars, weights = [row[run] for row in rows], matrix[run]
+        for k in loop(depth):
+            right = [each.load() for each in weights[k].vectors()[:vectors]]
+            sums.add_outer((each[k].broadcast() for each in scalars), right)
+    return sums
+
+
+def inner_products(rows: Sequence[View], matrix: View, width: int) -> Tile:
+    """As `product`, with `matrix` transposed. The depth is in lanes, yet to be added."""
+    lanes = machine.current().lanes
+    sums, (count, depth) = Tile(len(rows), width), rows[0].shape
+    for run in loop(count):
+        cells, weights = [row[run] for row in rows], matrix[run]
+        for k in loop(0, depth, lanes):
+            right = [weights[j].narrow(0, k, lanes).load() for j in range(width)]
+            sums.add_outer((each.narrow(0, k, lanes).load() for each in cells), right)
+    return sums

@@ -1,0 +1,203 @@
+"""The forward pass and the input gradient.
+
+An item takes a box of tiles through all three stages, so that they stay in one core's cache.
+"""
+
+import functools
+import math
+
+from jops.codegen import machine
+from jops.codegen.control import grid, loop, numbered, unravel, when
+from jops.codegen.kernel import Kernel, Program, workers_for
+from jops.codegen.values import Index, Value, equal, minimum
+from jops.codegen.views import Listing, View
+from jops.kernels.boxes import CACHE, Boxes, even_piece, items_for, length
+from jops.kernels.direct.products import Blocking, Products
+from jops.kernels.operands import Epilogue, Operands
+from jops.kernels.patch import copying_cost, pitch_for
+from jops.kernels.tile import LONGEST_SUM, panel_for, panel_widths, product, rows_for
+from jops.kernels.winograd.cells import Cells, pixels_of
+from jops.kernels.winograd.matrices import reader, transform
+from jops.kernels.winograd.tiling import Tiling
+from jops.kernels.winograd.weights import Weights
+from jops.shapes.sizes import ceil_div
+
+_TILES = 24
+_MOST_TILES = 128
+_MOST_TRANSFORMS_OF_WEIGHTS = 2
+
+
+def _shares(tiling: Tiling, workers: int) -> tuple[Boxes, int, bool]:
+    """The boxes, the channels in a panel, and whether weights are transformed once for all.
+
+    Where there are few tiles, transformed weights are the largest array. Each item then
+    takes many tiles, and transforms the weights of its own panels a block at a time.
+    """
+    walk, lanes = tiling.walk, machine.current().lanes
+    points, depth = math.prod(tiling.points), math.prod(tiling.folds) * walk.depth
+    everything = Boxes(walk.grid, walk.grid)
+    panel, total = panel_for(walk.width), math.prod(tiling.counts(walk.grid))
+    weights = points * depth * walk.width * math.prod(walk.phases)
+    is_shared = weights <= CACHE or total > _MOST_TRANSFORMS_OF_WEIGHTS * _MOST_TILES
+    if is_shared:
+        most = max(_TILES, min(CACHE // 2 // (points * (depth + panel)), _MOST_TILES))
+        most = max(most, 2 * _TILES * (weights > 2 * CACHE))
+        items = ceil_div(items_for(tiling.cycles(), workers), walk.groups)
+    else:
+        panel, most, items = (
+            panel_for(walk.width, 2),
+            min(_MOST_TILES, 4 * CACHE // (points * depth)),
+            1,
+        )
+    rows = rows_for(panel // lanes)
+
+    def tiles(shape: tuple[int, ...]) -> int:
+        return math.prod(tiling.counts(tiling.rounded_up(shape)))
+
+    def cost(shape: tuple[int, ...]) -> float:
+        products = ceil_div(tiles(shape), rows) * rows * points * walk.width / 2
+        return products + 2 * copying_cost(walk.axes, tiling.rounded_up(shape))
+
+    def suits(boxes: Boxes) -> bool:
+        count = tiles(boxes.shape)
+        return count <= max(most, _TILES) and (boxes.count >= items or count <= _TILES // 2)
+
+    return everything.until(suits, cost, tiling.units), panel, is_shared
+
+
+class _Across:
+    def __init__(self, tiling: Tiling, has_bias: bool) -> None:
+        self.tiling, walk, lanes = tiling, tiling.walk, machine.current().lanes
+        self.kernel = kernel = Kernel("winograd", workers_for(tiling.cycles()))
+        self.operands = Operands.across(kernel, walk, has_bias)
+        self.boxes, self.panel, is_shared = _shares(tiling, kernel.workers)
+        self.panels, self.rows = ceil_div(walk.width, self.panel), rows_for(self.panel // lanes)
+        channels = even_piece(walk.depth, LONGEST_SUM // 3 if is_shared else 64, lanes)
+        self.weights = Weights(kernel, tiling, channels, self.panel)
+        self.cells = Cells(
+            kernel, tiling, self.boxes.shape, ceil_div(walk.depth, lanes) * lanes
+        )
+
+        tiles = math.prod(tiling.counts(tiling.rounded_up(self.boxes.shape)))
+        slots = ceil_div(tiles, self.rows) * self.rows + 1
+        depth = (math.prod(tiling.folds), pitch_for(walk.depth))
+        self.inputs = kernel.scratch((*tiling.points, depth[0], slots, depth[1]))
+        self.sums = kernel.scratch((*tiling.points, slots, self.panel))
+        self.between = kernel.scratch((*tiling.points, lanes))
+        self.direct = Products(
+            kernel, Blocking(walk, False, False, self.panel), self.boxes.size
+        )
+        self.tables = [kernel.table(self.boxes.size) for _ in range(2)]
+        self.shared: tuple[View, View] | None = None
+        if is_shared:
+            self._share_weights()
+        else:
+            self.block = kernel.scratch(self.weights.shape)
+
+    def _panel_of(self, view: View, panel: Index) -> View:
+        start = panel * self.panel
+        return view.narrow(-1, start, length(start, self.panel, self.tiling.walk.width))
+
+    def _share_weights(self) -> None:
+        walk, weights = self.tiling.walk, self.weights
+        counts = (walk.groups, *walk.phases, self.panels)
+        blocks = self.kernel.shared((*counts, *weights.blocks, *weights.shape))
+        self.shared = blocks, self.kernel.shared(counts)
+        for index in self.kernel.parallel(*counts):
+            group, *phase, panel = index
+            taps = self._panel_of(self.operands.group(group).taps_of(phase), panel)
+            weights.start()
+            for fold, chunk in grid(weights.blocks):
+                weights.transform(taps, fold, chunk, blocks[*index, fold, chunk])
+            self.shared[1][index].set(weights.tolerance(taps.shape[-1]))
+
+    def write(self) -> Program:
+        tiling, walk, kernel = self.tiling, self.tiling.walk, self.kernel
+        wanted = ceil_div(
+            kernel.workers * (1 + (kernel.workers > 1)), self.boxes.count * walk.groups
+        )
+        panels = ceil_div(self.panels, wanted)
+        shares = ceil_div(self.panels, panels)
+        for number, group, share in kernel.parallel(self.boxes.count, walk.groups, shares):
+            box, arrays = self.boxes[number], self.operands.group(group)
+            cells = self.cells.read(arrays.source, box)
+            for phase in grid(walk.phases):
+                target = arrays.targets_of(box, phase)
+                windows = self.cells.patch.windows(cells, target.shape[1:-1], phase)
+                tiles = tiling.counts(target.shape[:-1])
+                for slot, tile in numbered(tiles):
+                    self.cells.transform(windows, tile, self.inputs[:, :, :, slot])
+                for panel in loop(share * panels, minimum((share + 1) * panels, self.panels)):
+                    tolerance = self._multiply(arrays, (group, *phase, panel), math.prod(tiles))
+                    for slot, tile in numbered(tiles):
+                        outputs = tiling.square(tiling.tile(target, tile))
+                        self._finish(self.sums[:, :, slot], outputs, arrays.epilogue, panel)
+                    for _ in when(self.cells.may_be_uneven(tolerance)):
+                        uneven, outputs = self._uneven(windows, target, phase, tolerance)
+                        for _ in when(uneven.shape[0] > 0):
+                            self.direct.write(
+                                uneven, outputs, arrays, (group, phase), iter([panel])
+                            )
+        return kernel.finish()
+
+    def _multiply(self, arrays: Operands, index: tuple[Index, ...], tiles: Index) -> Value:
+        """One matrix product for each point. It gives the weights' tolerance."""
+        weights, (_, *phase, panel) = self.weights, index
+        if not self.shared:
+            taps = self._panel_of(arrays.taps_of(phase), panel)
+            weights.start()
+        for number in loop(math.prod(weights.blocks)):
+            fold, chunk = unravel(number, weights.blocks)
+            if self.shared:
+                block = self.shared[0][*index, fold, chunk]
+            else:
+                block = self.block
+                weights.transform(taps, fold, chunk, block)
+            start = chunk * weights.channels
+            channels = length(start, weights.channels, self.tiling.walk.depth)
+            inputs = self.inputs[:, :, fold].narrow(-1, start, channels).merge(0, 2)
+            for width in panel_widths(panel * self.panel, self.panel, self.tiling.walk.width):
+                for point in loop(inputs.shape[0]):
+                    for first in loop(0, tiles, self.rows):
+                        rows = [inputs[point, first:][i][None] for i in range(self.rows)]
+                        sums = product(rows, block.merge(0, 2)[point][None], width)
+                        totals = self.sums.merge(0, 2)[point].narrow(0, first, self.rows)
+                        sums.add_to(totals, restart=equal(number, 0))
+        return self.shared[1][index].get() if self.shared else weights.tolerance(taps.shape[-1])
+
+    def _finish(self, sums: View, outputs: View, epilogue: Epilogue, panel: Index) -> None:
+        lanes, total = machine.current().lanes, self.tiling.walk.width
+        first = panel * self.panel
+        for start in loop(0, length(first, self.panel, total), lanes):
+            channels = first + start, length(first + start, lanes, total)
+            store = functools.partial(
+                _store, outputs.narrow(2, *channels), epilogue.narrow(*channels)
+            )
+            matrices = [matrix.T for matrix in self.tiling.matrices("outputs")]
+            points = reader(sums.narrow(2, start, lanes))
+            transform(matrices, points, store, self.between, outputs.shape[0])
+
+    def _uneven(
+        self, windows: View, target: View, phase: Index, tolerance: Value
+    ) -> list[View]:
+        """The windows and the targets of the tiles that need direct sums."""
+        axes, counts = self.tiling.walk.rank + 1, target.shape[1:-1]
+        lists = [
+            Listing(v, 0, axes, t) for v, t in zip((windows, target), self.tables, strict=True)
+        ]
+        for tile in grid(self.tiling.counts(target.shape[:-1])):
+            for _ in when(~self.cells.is_even(counts, phase, tile, tolerance)):
+                for pixel in pixels_of(self.tiling, target, tile):
+                    for each in lists:
+                        each.append(pixel)
+        return [each.view() for each in lists]
+
+
+def _store(outputs: View, epilogue: Epilogue, row: Index, vectors: list[Value]) -> None:
+    for j, vector in enumerate(vectors):
+        for _ in when(j == 0 or j < outputs.shape[1]):
+            epilogue.store([[vector]], [outputs[row, j]])
+
+
+def write_across(tiling: Tiling, has_bias: bool) -> Program:
+    return _Across(tiling, has_bias).write()

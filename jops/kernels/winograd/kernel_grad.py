@@ -1,0 +1,170 @@
+"""The kernel gradient. An item is a block of the gradient, and a share of the tiles."""
+
+import dataclasses
+import functools
+import math
+
+from jops.codegen import machine
+from jops.codegen.control import Variable, loop, numbered, when
+from jops.codegen.kernel import Kernel, Program, workers_for
+from jops.codegen.values import Index, Value, every, select
+from jops.codegen.views import Listing, View
+from jops.kernels.boxes import Boxes, even_piece, length
+from jops.kernels.copying import fill
+from jops.kernels.direct.kernel_grad import Products, Shares
+from jops.kernels.operands import Operands
+from jops.kernels.partial_sums import PartialSums
+from jops.kernels.patch import copying_cost, pitch_for
+from jops.kernels.tile import panel_for, panel_widths, product, rows_for
+from jops.kernels.winograd.cells import Cells, pixels_of
+from jops.kernels.winograd.matrices import reader, transform, writer
+from jops.kernels.winograd.tiling import Tiling
+from jops.shapes.sizes import ceil_div
+
+_TILES = 64
+_ROWS = 32
+_TOLERANCE = 80
+"""For a transform under which errors do not grow."""
+
+
+class _KernelGrad:
+    def __init__(self, tiling: Tiling) -> None:
+        self.tiling, walk, lanes = tiling, tiling.walk, machine.current().lanes
+        self.kernel = kernel = Kernel("winograd_kernel_grad", workers_for(tiling.cycles()))
+        self.operands = Operands.of_kernel_grad(kernel, walk)
+
+        def tiles(boxes: Boxes) -> int:
+            return math.prod(tiling.counts(tiling.rounded_up(boxes.shape)))
+
+        most = _TILES * (2 if math.prod(tiling.points) <= 16 else 1)
+        self.boxes = Boxes(walk.grid, walk.grid).until(
+            lambda boxes: tiles(boxes) <= most,
+            lambda shape: copying_cost(walk.axes, tiling.rounded_up(shape)),
+            tiling.units,
+        )
+        # Transforms count for more here, since the products are fewer.
+        self.shares = Shares.of(walk, kernel.workers, self.boxes.count, 30 / lanes, widest=128)
+        self.panel, pitch = panel_for(walk.width), pitch_for(self.shares.depth)
+        self.height = rows_for(self.panel // lanes)
+        self.rows = even_piece(self.shares.depth, _ROWS, self.height)
+        self.cells = Cells(
+            kernel, tiling, self.boxes.shape, ceil_div(self.shares.depth, lanes) * lanes
+        )
+        slots, folds = tiles(self.boxes) + ceil_div(self.height, pitch), math.prod(tiling.folds)
+        self.inputs = kernel.scratch((*tiling.points, folds, slots, pitch))
+        self.outputs = kernel.scratch((*tiling.points, slots, self.panel))
+        self.sums = kernel.scratch((*tiling.points, self.rows + self.height + 1, self.panel))
+        self.between = kernel.scratch((*tiling.points, lanes))
+        self.direct = Products(kernel, self.shares, self.boxes.size)
+        self.tables = [kernel.table(self.boxes.size) for _ in range(2)]
+        self.even = kernel.table(slots)
+
+    def write(self) -> Program:
+        tiling, shares, walk = self.tiling, self.shares, self.tiling.walk
+        sums = PartialSums(self.kernel, self.operands.weights, shares.parts, self.boxes.count)
+        phase, tolerance = [0] * walk.rank, _TOLERANCE / tiling.error_growth
+        for part, group, row, column in self.kernel.parallel(*shares.counts):
+            operands = dataclasses.replace(self.operands, weights=sums[part])
+            arrays = shares.block(operands, group, row, column)
+            fill(arrays.weights)
+            for number in sums.boxes(part):
+                box = self.boxes[number]
+                cells, dy = self.cells.read(arrays.source, box), arrays.targets_of(box, phase)
+                windows = self.cells.patch.windows(cells, box.sizes[1:], phase)
+                views = zip((windows, dy), self.tables, strict=True)
+                uneven = [Listing(view, 0, walk.rank + 1, table) for view, table in views]
+                is_doubtful, count = self.cells.may_be_uneven(tolerance), Variable(0)
+                for slot, tile in numbered(tiling.counts(box.sizes)):
+                    is_even = Variable(True)
+                    for _ in when(is_doubtful):
+                        is_even.value = self.cells.is_even(
+                            box.sizes[1:], phase, tile, tolerance
+                        )
+                    self.even[slot].set(is_even.value)
+                    for _ in when(is_even.value):
+                        self.cells.transform(windows, tile, self.inputs[:, :, :, count.value])
+                        count.value += 1
+                    for _ in when(~is_even.value):
+                        for pixel in pixels_of(tiling, dy, tile):
+                            for each in uneven:
+                                each.append(pixel)
+                for start in loop(0, dy.shape[-1], self.panel):
+                    channels = start, length(start, self.panel, dy.shape[-1])
+                    self._transform_outputs(dy.narrow(-1, *channels))
+                    first = column * shares.width + start
+                    self._add(arrays.weights.narrow(-1, *channels), first, count.value)
+                pixels = [each.view() for each in uneven]
+                for _ in when(pixels[0].shape[0] > 0):
+                    self.direct.add(pixels[0], pixels[1], arrays.weights, column)
+        sums.add_up()
+        return self.kernel.finish()
+
+    def _transform_outputs(self, dy: View) -> None:
+        """Those of the even tiles, for one panel."""
+        tiling, lanes, count = self.tiling, machine.current().lanes, Variable(0)
+        whole = [matrix.shape[1] for matrix in tiling.matrices("outputs")]
+        for slot, tile in numbered(tiling.counts(dy.shape[:-1])):
+            for _ in when(self.even[slot].get() > 0):
+                outputs = tiling.square(tiling.tile(dy, tile))
+                for start in loop(0, dy.shape[-1], lanes):
+                    some = outputs.narrow(2, start, self._lanes_from(start, dy.shape[-1]))
+                    points = writer(self.outputs[:, :, count.value].narrow(2, start, lanes))
+                    transform(
+                        tiling.matrices("outputs"),
+                        functools.partial(_or_zero, some, whole),
+                        points,
+                        self.between,
+                    )
+                count.value += 1
+
+    def _lanes_from(self, start: Index, width: Index) -> Index:
+        lanes = machine.current().lanes
+        return lanes if self.tiling.walk.width % lanes == 0 else length(start, lanes, width)
+
+    def _add(self, dw: View, first_channel: Index, tiles: Index) -> None:
+        """A product over the tiles for each point, and the transform of a few rows of them."""
+        tiling, lanes, depth = self.tiling, machine.current().lanes, dw.shape[-2]
+        inputs, outputs, sums = (v.merge(0, 2) for v in (self.inputs, self.outputs, self.sums))
+        for fold in loop(inputs.shape[1]):
+            for first in loop(0, depth, self.rows):
+                rows = length(first, self.rows, depth)
+                for width in panel_widths(first_channel, self.panel, tiling.walk.width):
+                    for point in loop(inputs.shape[0]):
+                        for row in loop(0, rows, self.height):
+                            x = inputs[point, fold, :tiles, first + row :].transpose(1)
+                            scalars = [x[i][None] for i in range(self.height)]
+                            tile = product(scalars, outputs[point][None], width)
+                            tile.add_to(sums[point].narrow(0, row, self.height), restart=True)
+                taps = tiling.square(tiling.fold(dw, fold))
+                matrices = [matrix.T for matrix in tiling.matrices("taps")]
+                for row in loop(rows):
+                    for start in loop(0, dw.shape[-1], lanes):
+                        points = reader(self.sums[:, :, row].narrow(2, start, lanes))
+                        some = taps[:, :, first + row].narrow(
+                            2, start, self._lanes_from(start, dw.shape[-1])
+                        )
+                        transform(
+                            matrices,
+                            points,
+                            functools.partial(_add_row, some),
+                            self.between,
+                            taps.shape[0],
+                        )
+
+
+def _or_zero(outputs: View, whole: list[int], i: Index, j: Index) -> Value:
+    """A tile at the end has fewer outputs than a `whole` one."""
+    *counts, lanes = outputs.shape
+    each = zip((i, j), counts, whole, strict=True)
+    exists = every(k < n for k, n, most in each if not (isinstance(n, int) and n == most))
+    return outputs[i, j, : select(exists, lanes, 0)].load()
+
+
+def _add_row(taps: View, row: Index, vectors: list[Value]) -> None:
+    for j, vector in enumerate(vectors):
+        for _ in when((row < taps.shape[0]) & (j < taps.shape[1])):
+            taps[row, j].add(vector)
+
+
+def write_kernel_grad(tiling: Tiling) -> Program:
+    return _KernelGrad(tiling).write()

@@ -1,0 +1,119 @@
+"""Transforms weights, and finds how uneven a tile they can be trusted with."""
+
+import math
+
+from jops.codegen import machine
+from jops.codegen.control import Variable, grid, loop, when
+from jops.codegen.kernel import Kernel
+from jops.codegen.values import (
+    FLOAT,
+    Index,
+    Value,
+    constant,
+    every,
+    intrinsic,
+    maximum,
+    minimum,
+    multiply_add,
+    reduce_lanes,
+    select,
+)
+from jops.codegen.views import View
+from jops.kernels.boxes import length
+from jops.kernels.copying import fill, pack
+from jops.kernels.winograd.matrices import reader, transform, writer
+from jops.kernels.winograd.tiling import Tiling
+from jops.shapes.sizes import ceil_div
+
+_TOLERANCE = 60
+"""For a filter with one weight, and a transform under which errors do not grow."""
+_MASKED_SHARE = 0.3
+_SMALLEST, _LARGEST = 2.0**-60, 2.0**40
+_FLOAT16_STEP = 2.0**-24
+
+
+class Weights:
+    """A block is one fold of some `channels` of the source, for one `panel` of the target."""
+
+    def __init__(self, kernel: Kernel, tiling: Tiling, channels: int, panel: int) -> None:
+        self._tiling, self.channels, self.panel = tiling, channels, panel
+        self.blocks = (math.prod(tiling.folds), ceil_div(tiling.walk.depth, channels))
+        self.shape = (*tiling.points, channels + 1, panel)
+        """Of a transformed block. The spare row keeps points out of each other's cache sets."""
+        taps = [matrix.shape[1] for matrix in tiling.matrices("taps")]
+        self._taps = kernel.scratch((*taps, channels, panel))
+        self._between = kernel.scratch((*tiling.points, machine.current().lanes))
+        self._filters = kernel.scratch((5, panel))
+
+    def start(self) -> None:
+        fill(self._filters)
+
+    def transform(self, weights: View, fold: Index, chunk: Index, target: View) -> None:
+        """`weights` is `(*taps, depth, width)`, for one phase and one panel."""
+        tiling, lanes = self._tiling, machine.current().lanes
+        first = chunk * self.channels
+        channels = length(first, self.channels, tiling.walk.depth)
+        weights = tiling.fold(weights, fold).narrow(-2, first, channels)
+        exists = every(n > 0 for n in weights.shape[:-2])
+        weights = tiling.square(weights)
+        for i, j in grid(self._taps.shape[:2]):
+            tap, is_real = (
+                self._taps[i, j, :channels],
+                exists & (i < weights.shape[0]) & (j < weights.shape[1]),
+            )
+            for _ in when(is_real):
+                pack(weights[i, j], tap)
+                self._measure(tap, weights.shape[-1])
+            for _ in when(is_real ^ True):
+                fill(tap)
+        for channel in loop(channels):
+            for start in loop(0, weights.shape[-1], lanes):
+                taps, points = (
+                    v[:, :, channel].narrow(2, start, lanes) for v in (self._taps, target)
+                )
+                transform(tiling.matrices("taps"), reader(taps), writer(points), self._between)
+
+    def _measure(self, tap: View, width: Index) -> None:
+        lanes, (channels, _) = machine.current().lanes, tap.shape
+        for start in loop(0, width, lanes):
+            so_far = self._filters.narrow(1, start, lanes)
+            total, size, square, fraction, zeros = (
+                Variable(constant(0, FLOAT, lanes)) for _ in range(5)
+            )
+            for channel in loop(channels):
+                w = tap[channel].narrow(0, start, lanes).load()
+                total.value += w
+                size.value += abs(w)
+                square.value = multiply_add(w, w, square.value)
+                fraction.value += abs(w - intrinsic("trunc", w))
+                zeros.value += select(w.equals(0), 1.0, 0.0)
+            limit = maximum(as_float(channels) * _MASKED_SHARE, 1.5)
+            zeros.value = select(zeros.value >= limit, 1.0, 0.0)
+            for i, each in enumerate((total, size, square, fraction, zeros)):
+                so_far[i].add(each.value)
+
+    def tolerance(self, width: Index) -> Value:
+        """For the blocks since `start`. It is zero if the weights call for direct sums."""
+        lanes, least = machine.current().lanes, Variable(math.inf)
+        for start in loop(0, width, lanes):
+            filters = self._filters.narrow(1, start, length(start, lanes, width))
+            total, size, square, fraction, masked = (filters[i].load() for i in range(5))
+            # A filter that training has switched off gets zeros from being stored in float16.
+            steps = size / _FLOAT16_STEP
+            is_faded = (square < (16 * _FLOAT16_STEP) * size) & steps.equals(
+                intrinsic("trunc", steps)
+            )
+            is_masked = (masked > 0) & ~is_faded
+            is_exact = fraction.equals(0) | (abs(total) >= 0.999 * size) | is_masked
+            is_in_range = (size > _SMALLEST) & (size < _LARGEST)
+            # Errors grow with the length of a filter, and with its sum if the cells are alike.
+            error = intrinsic("sqrt", multiply_add(total * 0.01, total, square))
+            allowed = size / error * (_TOLERANCE / self._tiling.error_growth / 6)
+            allowed = select(is_in_range & ~is_exact, allowed, 0)
+            allowed = select(size.equals(0), 1e9, allowed)
+            least.value = minimum(reduce_lanes(allowed, minimum), least.value)
+        return least.value
+
+
+def as_float(number: Index) -> Value | float:
+    return number.astype(FLOAT) if isinstance(number, Value) else float(number)

@@ -1,0 +1,118 @@
+"""Every kernel against the oracle, with each load and store checked."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+
+from jops.codegen.kernel import Kernel
+from jops.lowerings.conv import select
+from jops.lowerings.pool.kernels import LOWERING as POOLS
+from jops.shapes.geometry import ConvPass, PoolGeometry
+from jops.shapes.window import Ceil, Window, adaptive_axis
+from tests import oracle
+from tests.kernels import cases
+from tests.samples import normal
+
+NAMES = [lowering.name for lowering in select.KERNELS]
+
+
+def check_passes(rng, name, g):
+    arrays = {operand: normal(rng, *g.shape(operand)) for operand in "xwy"}
+    if rng.random() < 0.4:
+        for operand in "xy":
+            arrays[operand] *= rng.choice([0, 1, 1, 1, 100], (*g.shape(operand)[:-1], 1))
+    options = cases.options_of(g.windows) | {"groups": g.groups}
+    x, w, dy = arrays.values()
+    expected = (oracle.conv(x, w, **options), *oracle.conv_grads(x, w, dy, **options))
+    for conv_pass, exact in zip(ConvPass, expected, strict=True):
+        has_bias = conv_pass is not ConvPass.KERNEL_GRAD and rng.random() < 0.5
+        biases, task = [normal(rng, exact.shape[-1])] * has_bias, cases.problem(conv_pass, g)
+        with cases.checked(rng):
+            run = jax.jit(
+                lambda a, b, *bias, task=task: select.LOWERINGS[name](a, b, task, *bias)
+            )
+            actual = run(*map(arrays.get, conv_pass.operands), *biases)
+        oracle.assert_close(actual, exact + sum(biases))
+
+
+@pytest.mark.parametrize("sample", range(40))
+@pytest.mark.parametrize("name", NAMES)
+def test_convolutions(rng, name, sample):
+    check_passes(rng, name, cases.conv_geometry(rng, name))
+
+
+CENTRED = Window(3, 1, 1, 1, 1)
+LARGE = {  # name, batch, sizes, windows, groups, depth, width
+    "many tiles": ("winograd", 3, (61, 58), (CENTRED,) * 2, 1, 20, 70),
+    "large weights": ("winograd", 2, (7, 6), (CENTRED,) * 2, 1, 150, 200),
+    "transposed by phases": ("winograd", 2, (18, 20), (Window(4, 2, 1, 1, 1),) * 2, 2, 24, 40),
+    "many boxes": ("direct", 9, (70, 66), (Window(1),) * 2, 1, 5, 70),
+    "many blocks": ("direct", 1, (150,), (Window(140, 3, 1, 9, 2),), 1, 200, 20),
+    "long strides": (
+        "direct",
+        2,
+        (500, 41),
+        (Window(50, 40, 1, 3, 0), Window(3, 20, 9)),
+        1,
+        3,
+        9,
+    ),
+    "long window": ("channelwise", 2, (900,), (Window(500, 1, 1, 250, 0),), 37, 1, 1),
+    "large window": ("channelwise", 1, (30, 33), (Window(23, 2, 1, 11, 11),) * 2, 50, 1, 1),
+    "long lines": ("channelwise", 70, (4000,), (CENTRED,), 3, 1, 1),
+}
+
+
+@pytest.mark.parametrize("sample", range(2))
+@pytest.mark.parametrize("case", LARGE)
+def test_large_convolutions(rng, case, sample):
+    name, *sizes = LARGE[case]
+    check_passes(rng, name, cases.geometry_of(*sizes))
+
+
+@pytest.mark.parametrize("sample", range(50))
+def test_pools(rng, sample):
+    sizes, sliding = cases.windows(rng, centred=False)
+    options = cases.options_of(sliding) | {"window": [w.size for w in sliding]}
+    if sample % 5 == 0:
+        counts = rng.integers(1, 9, len(sizes)).tolist()
+        sliding, axes = tuple(map(adaptive_axis, sizes, counts)), oracle.bins(sizes, counts)
+    else:
+        axes = oracle.sliding(sizes, **options, ceil_mode=sample % 2)
+        if sample % 2:
+            sliding = tuple(
+                w.rounded_up(n, Ceil.COVER_DATA) for w, n in zip(sliding, sizes, strict=True)
+            )
+    g = PoolGeometry(op="pool", layout=None, sizes=sizes, windows=sliding, divisor=3)
+    x = normal(rng, cases.pick(rng, 1, 3), *sizes, cases.pick(rng, 1, 3, 16, 21, 100))
+    dy = normal(rng, len(x), *g.out_sizes, x.shape[-1])
+    ties = rng.choice([-np.inf, 0, 1, np.nan], x.shape, p=[0.5, 0.25, 0.23, 0.02]).astype("f")
+
+    def run(step, *arrays):
+        return jax.jit(functools.partial(getattr(POOLS, step), g=g))(*arrays)
+
+    with cases.checked(rng):
+        oracle.assert_close(run("sum_pool", x), oracle.pool(x, axes, oracle.SUM[0]) / 3)
+        oracle.assert_close(
+            run("sum_pool_transpose", dy), oracle.pool_grad(x, axes, dy, oracle.SUM[1]) / 3
+        )
+        maxima, winners = run("argmax_pool", ties)
+        np.testing.assert_array_equal(winners, oracle.argmax(ties, axes))
+        for actual in (maxima, run("max_pool", ties)):
+            np.testing.assert_array_equal(actual, oracle.pool(ties, axes, oracle.MAX[0]))
+        dx = run("scatter_argmax", dy, oracle.argmax(x, axes).astype(np.int32))
+        oracle.assert_close(dx, oracle.pool_grad(x, axes, dy, oracle.MAX[1]))
+
+
+@pytest.mark.parametrize(("read", "written"), [(1, 0), (0, -1)])
+def test_the_checks_catch_a_stray_access(rng, read, written):
+    with cases.checked(rng):
+        kernel = Kernel("stray", workers=1)
+        x, y = kernel.input((5, 4)), kernel.output((5, 4))
+        for (i,) in kernel.parallel(5):
+            y[i + written].store(x[i + read].load())
+        run = kernel.finish().load()
+    with pytest.raises(jax.errors.JaxRuntimeError, match="outside an array"):
+        jax.block_until_ready(run(np.ones((5, 4), "f")))

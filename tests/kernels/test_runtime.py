@@ -1,0 +1,242 @@
+"""Kernels among threads, caches, other processors and large arrays."""
+
+import concurrent.futures
+import ctypes
+import dataclasses
+import functools
+import os
+import pathlib
+import shutil
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import jaxlib
+import numpy as np
+import pytest
+
+import jops
+from jops.codegen import compiler, ffi, machine, runtime
+from jops.kernels import channelwise, direct, winograd
+from jops.kernels.pools import scatter, separable
+from jops.kernels.walk import Walk
+from jops.shapes.geometry import PoolGeometry
+from jops.shapes.window import Window
+from tests import oracle
+from tests.kernels import cases
+from tests.samples import normal, value_and_grads
+
+pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="Kernels run on CPUs.")
+SAME = {"strides": (1, 1), "padding": [(1, 1)] * 2, "dilation": (1, 1)}
+
+
+def python(code, *arguments, **environment):
+    command = [sys.executable, "-c", code, *map(str, arguments)]
+    run = subprocess.run(command, capture_output=True, text=True, env=os.environ | environment)
+    assert run.returncode == 0, run.stderr
+    return run
+
+
+@pytest.mark.parametrize("workers", [1, 3, 8, 64])
+@pytest.mark.parametrize(
+    ("name", "groups"), [("direct", 1), ("winograd", 1), ("channelwise", 48)]
+)
+def test_results_repeat_among_python_threads(rng, name, groups, workers):
+    x, w, dy = (
+        normal(rng, 6, 40, 40, 48),
+        normal(rng, 3, 3, 48 // groups, 48),
+        normal(rng, 6, 40, 40, 48),
+    )
+    conv = functools.partial(jops.conv, **SAME, groups=groups, implementation=name)
+    jax.clear_caches()
+    with machine.writing_for(dataclasses.replace(machine.host(), workers=workers)):
+        step = (
+            jax.jit(lambda x, w, dy: value_and_grads(conv, (x, w), dy))
+            .lower(x, w, dy)
+            .compile()
+        )
+    with concurrent.futures.ThreadPoolExecutor(6) as pool:
+        first, *others = pool.map(lambda _: jax.device_get(step(x, w, dy)), range(30))
+    options = SAME | {"groups": groups}
+    jax.tree.map(
+        oracle.assert_close,
+        first,
+        (oracle.conv(x, w, **options), *oracle.conv_grads(x, w, dy, **options)),
+    )
+    for other in others:
+        jax.tree.map(np.testing.assert_array_equal, other, first)
+
+
+def test_threads_may_write_kernels_at_once(rng):
+    x = normal(rng, 1, 9, 9, 5)
+    kernels = [normal(rng, 3, 3, 5, 17 + i // 2) for i in range(8)]
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        for y, w in zip(
+            pool.map(functools.partial(jops.conv, x, **SAME), kernels), kernels, strict=True
+        ):
+            oracle.assert_close(y, oracle.conv(x, w, **SAME))
+
+
+MANY_THREADS = """
+import jax, numpy as np, jops
+# XLA's pool has at least a thread for each device.
+jax.config.update("jax_num_cpu_devices", 64)
+from jops.codegen import machine
+import dataclasses
+x, w = np.ones((16, 48, 48, 32), "f"), np.ones((3, 3, 32, 32), "f")
+with machine.writing_for(dataclasses.replace(machine.host(), workers=64)):
+    step = jax.jit(jax.grad(lambda w: jops.conv(x, w).sum()))
+    assert all((np.asarray(step(w)) == 16 * 46 * 46).all() for _ in range(50))
+"""
+
+
+def test_more_threads_than_cores():
+    python(MANY_THREADS)
+
+
+CACHED = """
+import sys, jax, numpy as np, jops
+jax.config.update("jax_compilation_cache_dir", sys.argv[1])
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+hits = []
+jax.monitoring.register_event_listener(lambda event, **_: hits.append("cache_hits" in event))
+x, w = np.ones((2, 9, 9, 4), "f"), np.ones((3, 3, 4, 20), "f")
+print(jax.jit(lambda x, w: jops.max_pool(jops.conv(x, w), 2).sum())(x, w), any(hits))
+"""
+
+
+def test_a_warm_compilation_cache_in_a_new_process(tmp_path):
+    outputs = [python(CACHED, tmp_path).stdout.split() for _ in range(2)]
+    total = f"{2 * 3 * 3 * 20 * 36}.0"
+    assert outputs == [[total, "False"], [total, "True"]]
+
+
+def test_arrays_past_two_gigabytes():
+    @jax.jit
+    def last_rows(ramp):
+        x = jnp.broadcast_to(ramp[:, None, None, None], (130, 256, 256, 64))
+        w, thin = jnp.ones((1, 1, 64, 16)), jnp.ones((3, 3, 64, 1))
+        dw = jax.grad(lambda w: jops.conv(x, w, strides=8)[-1].sum())(w)
+        results = (
+            jops.conv(x, w, strides=2),
+            jops.depthwise_conv(x, thin),
+            jops.max_pool(x, 2),
+        )
+        return *(y[-1, -1, -1, -1] for y in results), dw[0, 0, 0, 0]
+
+    assert list(map(float, last_rows(jnp.arange(130.0)))) == [
+        129 * 64,
+        129 * 9,
+        129,
+        129 * 32 * 32,
+    ]
+
+
+MANY_SHAPES = """
+import resource, sys
+from jops.kernels import direct
+from jops.kernels.walk import Walk
+from jops.shapes.window import Window
+from tests.kernels.cases import geometry_of
+
+def peak_after(sizes):
+    for n in sizes:
+        g = geometry_of(2, (n, 20), (Window(3, 1, 1, 1, 1),) * 2, 1, 40, 72)
+        direct.write_across(Walk(g), True).load()
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+print(-peak_after(range(10, 20)) + peak_after(range(20, 120)))
+"""
+
+
+def test_kernels_keep_little_memory():
+    pytest.importorskip("resource")
+    root = pathlib.Path(__file__).parents[2]
+    # The three passes of a thousand shapes would keep thirty times as much as these hundred.
+    assert 30 * int(python(MANY_SHAPES, PYTHONPATH=str(root)).stdout) < 200e6
+
+
+ARM = machine.Machine(
+    triple="aarch64-unknown-linux-gnu",
+    cpu="neoverse-n1",
+    features="",
+    lanes=4,
+    registers=32,
+    workers=8,
+)
+AVX2 = machine.Machine(
+    triple="x86_64-unknown-linux-gnu",
+    cpu="haswell",
+    features="",
+    lanes=8,
+    registers=16,
+    workers=8,
+)
+
+
+@pytest.mark.parametrize(
+    ("target", "instruction"), [(ARM, "fmla"), (AVX2, "vfmadd")], ids=["arm", "avx2"]
+)
+def test_every_kernel_compiles_for_other_processors(target, instruction):
+    sliding = (Window(3, 1, 1, 1, 1),) * 2
+    dense, thin = (
+        cases.geometry_of(2, (20, 21), sliding, *sizes) for sizes in ((1, 33, 50), (35, 1, 1))
+    )
+    pool = PoolGeometry(op="pool", layout=None, sizes=(20, 21), windows=sliding)
+    with machine.writing_for(target):
+        programs = [
+            direct.write_kernel_grad(Walk(dense)),
+            channelwise.write_kernel_grad(Walk(thin)),
+        ]
+        programs.append(winograd.write_kernel_grad(winograd.cheapest(Walk(dense))))
+        for transposed in (False, True):
+            programs.append(direct.write_across(Walk(dense, transposed), True))
+            programs.append(channelwise.write_across(Walk(thin, transposed), True))
+            programs.append(
+                winograd.write_across(winograd.cheapest(Walk(dense, transposed)), True)
+            )
+        others = [
+            separable.write(name, pool, 2, 7).text
+            for name in ("sum", "transposed_sum", "max", "argmax")
+        ]
+        others += [scatter.write(pool, 2, 7).text, str(runtime.write(target))]
+    for program in programs:
+        assert instruction in compiler.compiled(program.text, target, assembly=True)
+    for text in others:
+        assert "ret" in compiler.compiled(text, target, assembly=True)
+
+
+def test_the_structures_are_those_of_the_header(tmp_path):
+    if not shutil.which("c++"):
+        pytest.skip("It needs a C++ compiler.")
+    facts = [
+        f"XLA_FFI_API_MAJOR == {ffi.VERSION[0]} && XLA_FFI_API_MINOR >= {ffi.VERSION[1]}",
+        f"XLA_FFI_Extension_Metadata == {ffi.METADATA_EXTENSION}",
+        f"XLA_FFI_Error_Code_INTERNAL == {ffi.ERROR_INTERNAL}",
+    ]
+    for name, kind in vars(ffi).items():
+        if isinstance(kind, type) and issubclass(kind, ctypes.Structure):
+            # The header's name for this one has changed, but it starts the next.
+            c_name = (
+                "decltype(XLA_FFI_Metadata_Extension::extension_base)"
+                if name == "Extension"
+                else f"XLA_FFI_{name}"
+            )
+            fields = (field for field, _ in kind._fields_ if not field.startswith("unused"))
+            facts += [f"offsetof({c_name}, {f}) == {getattr(kind, f).offset}" for f in fields]
+    lines = ['#include "xla/ffi/api/c_api.h"', *(f"static_assert({fact});" for fact in facts)]
+    (tmp_path / "check.cc").write_text("\n".join(lines))
+    include = pathlib.Path(jaxlib.__file__).with_name("include")
+    command = [
+        "c++",
+        "-std=c++17",
+        "-fsyntax-only",
+        "-fpermissive",
+        f"-I{include}",
+        tmp_path / "check.cc",
+    ]
+    run = subprocess.run(command, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    assert len(lines) > 50
