@@ -4,6 +4,7 @@
 """
 
 import contextlib
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -117,3 +118,20 @@ def numbered(counts: Sequence[Index]) -> Iterator[tuple[Value, tuple[Index, ...]
     for index in grid(counts):
         yield number.value, index
         number.value += 1
+
+
+def apart() -> Iterator[None]:
+    """`for _ in apart()` writes its body as a function, which can only read outer values.
+
+    With no outer loops around it, LLVM gives a register tile all the registers.
+    """
+    outer = writing()
+    with outer.module.writing() as inner:
+        yield
+    text = "\n".join([*inner.prologue, *inner.body])
+    defined = set(re.findall(r"^(%v\d+) =", text, re.MULTILINE))
+    used = dict.fromkeys(name for name in re.findall(r"%[vp]\d+", text) if name not in defined)
+    arguments = [f"{outer.module.types.get(name, 'ptr')} {name}" for name in used]
+    name = outer.name("@apart")
+    outer.module.close(inner, f"internal void {name}", arguments)
+    outer.effect(f"call void {name}({', '.join(arguments)})")

@@ -14,6 +14,9 @@ class Module:
     def __init__(self) -> None:
         self.declarations: dict[str, None] = {}
         self._definitions: list[str] = []
+        self.numbers = itertools.count()
+        self.types: dict[str, str] = {}
+        """Of each named value that is no pointer."""
 
     def define(self, text: str) -> None:
         self._definitions.append(text)
@@ -23,17 +26,25 @@ class Module:
         self, name: str, result: str, parameters: Sequence[str], exported: bool = False
     ) -> Iterator["Function"]:
         """Its parameters are `%p0`, `%p1` and so on. Unless told otherwise, it returns zero."""
+        with self.writing() as function:
+            yield function
+        signature = [f"{kind} %p{i}" for i, kind in enumerate(parameters)]
+        self.close(function, f"{'' if exported else 'internal '}{result} @{name}", signature)
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator["Function"]:
         function = Function(self)
         token = _writing.set(function)
         try:
             yield function
         finally:
             _writing.reset(token)
-        signature = ", ".join(f"{kind} %p{i}" for i, kind in enumerate(parameters))
-        linkage = "" if exported else "internal "
+
+    def close(self, function: "Function", head: str, signature: Sequence[str]) -> None:
+        result = head.split()[-2]
         end = "ret void" if result == "void" else f"ret {result} zeroinitializer"
-        head = f"define {linkage}{result} @{name}({signature}) {_ATTRIBUTES} {{\nentry:"
-        self.define("\n".join([head, *function.prologue, *function.body, end, "}"]))
+        start = f"define {head}({', '.join(signature)}) {_ATTRIBUTES} {{\nentry:"
+        self.define("\n".join([start, *function.prologue, *function.body, end, "}"]))
 
     def __str__(self) -> str:
         return "\n".join([*self.declarations, *self._definitions])
@@ -45,11 +56,10 @@ class Function:
         self.prologue: list[str] = []
         self.body: list[str] = []
         self.block = "entry"
-        self._numbers = itertools.count()
         self._known: list[dict[str, str]] = [{}]
 
     def name(self, prefix: str = "%v") -> str:
-        return f"{prefix}{next(self._numbers)}"
+        return f"{prefix}{next(self.module.numbers)}"
 
     def effect(self, instruction: str) -> None:
         self.body.append(instruction)

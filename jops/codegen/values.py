@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from jops.codegen import machine
 from jops.codegen.function import writing
 
 BOOL, INT32, INDEX, FLOAT, DOUBLE = "i1", "i32", "i64", "float", "double"
@@ -21,6 +22,8 @@ class Value:
 
     def __init__(self, name: str, element: str, lanes: int = 0) -> None:
         self.name, self.element, self.lanes = name, element, lanes
+        if name.startswith("%"):
+            writing().module.types[name] = self.type
 
     @property
     def type(self) -> str:
@@ -218,6 +221,19 @@ def intrinsic(name: str, *operands: Any) -> Value:
 
 def multiply_add(a: Any, b: Any, c: Any) -> Value:
     return intrinsic("fmuladd", a, b, c)
+
+
+def pinned(vector: Value) -> Value:
+    """The same vector, computed before any later load.
+
+    LLVM would otherwise move a tile's loads to the top of its loop, and run out of registers.
+    """
+    target = machine.current()
+    if target.checked or not target.triple.startswith(("x86", "aarch64", "arm64")):
+        return vector
+    register = "v" if target.is_x86 else "w"
+    asm = f'call {vector.type} asm sideeffect "", "={register},0,~{{memory}}"({vector})'
+    return Value(writing().fresh(asm), vector.element, vector.lanes)
 
 
 def select(condition: Any, a: Any, b: Any) -> Any:

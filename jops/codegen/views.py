@@ -140,6 +140,8 @@ class View:
 
     def flatten(self, start: int, stop: int, table: "View") -> "View":
         """Joins any axes, by writing their offsets to `table`."""
+        if start == stop:
+            return self._with([*self._axes[:start], (1, 0), *self._axes[start:]])
         listing = Listing(self, start, stop, table)
         for index in grid(self.shape[start:stop]):
             listing.append(index)
@@ -220,10 +222,6 @@ class View:
         if not isinstance(count, int):
             return [self]
         return [self.narrow(0, i, min(lanes, count - i)) for i in range(0, count, lanes)]
-
-    def prefetch(self, write: bool = False) -> None:
-        pointer = f"ptr {self._advanced(self._offset)}"
-        call("void", "llvm.prefetch.p0", pointer, f"i32 {int(write)}", "i32 3", "i32 1")
 
 
 def _offset(stride: Stride, index: Index) -> Index:

@@ -1,13 +1,14 @@
 """The arrays of a convolution, as its kernels see them."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from jops.codegen.kernel import Kernel
-from jops.codegen.values import Index, Value
+from jops.codegen.values import Index, Value, minimum
 from jops.codegen.views import View
-from jops.kernels.boxes import Box, length
+from jops.kernels.boxes import Box, Boxes, length
 from jops.kernels.walk import Walk
+from jops.shapes.sizes import ceil_div
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,12 +54,18 @@ class Operands:
         bias = kernel.input(walk.target_shape[-1:]) if has_bias else None
         return cls(walk, source, weights, kernel.output(walk.target_shape), Epilogue(bias))
 
-    @classmethod
-    def of_kernel_grad(cls, kernel: Kernel, walk: Walk) -> "Operands":
-        source, target = kernel.input(walk.source_shape), kernel.input(walk.target_shape)
-        return cls(
-            walk, source, kernel.output(walk.geometry.shape("w")), target, Epilogue(None)
-        )
+    def items(
+        self, kernel: Kernel, boxes: Boxes, panels: int, share: int
+    ) -> Iterator[tuple["Operands", Box, Index, tuple[Index, Index]]]:
+        """A phase whose items are a box, a group and a `share` of the panels.
+
+        Each gets the group's arrays, the box, the group, and its first panel and their end.
+        """
+        for number, group, first in kernel.parallel(
+            boxes.count, self.walk.groups, ceil_div(panels, share)
+        ):
+            some = first * share, minimum((first + 1) * share, panels)
+            yield self.group(group), boxes[number], group, some
 
     def group(self, number: Index) -> "Operands":
         walk, outputs = self.walk, self.walk.geometry.group_out
@@ -70,6 +77,12 @@ class Operands:
             self.target.narrow(-1, number * walk.width, walk.width),
             self.epilogue.narrow(number * walk.width, walk.width),
         )
+
+    def channels(self, depth: tuple[Index, Index], width: tuple[Index, Index]) -> "Operands":
+        """Some of one group's, each given by a start and a count."""
+        weights = self.weights.narrow(-2, *depth).narrow(-1, *width)
+        source, target = self.source.narrow(-1, *depth), self.target.narrow(-1, *width)
+        return Operands(self.walk, source, weights, target, self.epilogue.narrow(*width))
 
     def taps_of(self, phase: Sequence[Index]) -> View:
         """The weights of one phase, in the order of the cells that they meet."""

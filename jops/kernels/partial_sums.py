@@ -5,7 +5,6 @@ So a result does not depend on which thread ran what.
 """
 
 import math
-from collections.abc import Iterator
 
 from jops.codegen import machine
 from jops.codegen.control import Variable, loop, pieces
@@ -38,8 +37,9 @@ class PartialSums:
     def __getitem__(self, part: Index) -> View:
         return self._total if self._parts is None else self._parts[part]
 
-    def boxes(self, part: Index) -> Iterator[Index]:
-        return loop(part * self._boxes // self.count, (part + 1) * self._boxes // self.count)
+    def boxes(self, part: Index) -> tuple[Index, Index]:
+        """The first, and the end."""
+        return part * self._boxes // self.count, (part + 1) * self._boxes // self.count
 
     def add_up(self) -> None:
         """A last phase, unless the one part is the total."""

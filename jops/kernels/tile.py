@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from jops.codegen import machine
 from jops.codegen.control import Variable, loop, when
-from jops.codegen.values import FLOAT, Index, Value, constant, multiply_add
+from jops.codegen.values import FLOAT, Index, Value, constant, multiply_add, pinned
 from jops.codegen.views import View
 from jops.kernels.boxes import even_piece
 from jops.shapes.sizes import ceil_div
@@ -28,6 +28,8 @@ class Tile:
         for row, a in enumerate(left):
             for column, b in enumerate(right):
                 self.add_product(row, column, a, b)
+            for total in self.sums[row]:
+                total.value = pinned(total.value)
 
     def add_to(self, totals: View, restart: Index = False) -> None:
         """`totals` is `(rows, width)`. Rows past its end are dropped."""
@@ -42,7 +44,8 @@ class Tile:
 
 def rows_for(columns: int) -> int:
     """As many as leave registers for the operands."""
-    return min((machine.current().registers - columns - 1) // columns, _MOST_ROWS)
+    registers = machine.current().registers
+    return min(3 * registers // 4 // columns, _MOST_ROWS, 5 * registers // 8)
 
 
 def panel_for(width: int, most: int | None = None) -> int:

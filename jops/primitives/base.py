@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
@@ -10,7 +11,7 @@ import numpy as np
 from jax import lax
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
-from jax.interpreters import batching, mlir, xla
+from jax.interpreters import ad, batching, mlir, xla
 from jax.sharding import PartitionSpec
 
 from jops.lowerings.target import Target
@@ -85,6 +86,46 @@ def define_batching(primitive: Primitive, rule: Callable[..., tuple[Any, Any]]) 
         return rule(operands, axes, **params)
 
     batching.fancy_primitive_batchers[primitive] = batch
+
+
+def define_as(primitive: Primitive, steps: Callable[..., list[jax.Array]]) -> None:
+    """For a primitive that does at once what `steps` does, and is otherwise no different.
+
+    It is differentiated, transposed and mapped as those steps.
+    """
+
+    def jvp(primals: Any, tangents: Any, **params: Any) -> Any:
+        moving = [not isinstance(t, ad.Zero) for t in tangents]
+        partial, chosen = _of_some(functools.partial(steps, **params), primals, moving)
+        return jax.jvp(partial, chosen, list(itertools.compress(tangents, moving)))
+
+    def transpose(cotangents: Any, *operands: Any, **params: Any) -> list[Any]:
+        linear = list(map(ad.is_undefined_primal, operands))
+        partial, chosen = _of_some(functools.partial(steps, **params), operands, linear)
+        zeros = [ad.zeros_like_aval(each.aval) for each in chosen]
+        results = iter(jax.vjp(partial, *zeros)[1](list(map(ad.instantiate_zeros, cotangents))))
+        return [next(results) if is_linear else None for is_linear in linear]
+
+    def batch(operands: Any, axes: Any, **params: Any) -> Any:
+        results = jax.vmap(functools.partial(steps, **params), tuple(axes))(*operands)
+        return results, [0] * len(results)
+
+    ad.primitive_jvps[primitive], ad.primitive_transposes[primitive] = jvp, transpose
+    define_batching(primitive, batch)
+
+
+def _of_some(
+    function: Callable[..., Any], operands: Any, chosen: list[bool]
+) -> tuple[Any, list[Any]]:
+    """`function` of the chosen operands alone, and those."""
+
+    def partial(*values: Any) -> Any:
+        given = iter(values)
+        return function(
+            *(next(given) if c else x for x, c in zip(operands, chosen, strict=True))
+        )
+
+    return partial, list(itertools.compress(operands, chosen))
 
 
 def mapped_size(operands: tuple[jax.Array, ...], axes: tuple[int | None, ...]) -> int:

@@ -18,7 +18,15 @@ from jops.lowerings.conv import select, xla
 from jops.lowerings.conv.epilogue import Epilogue
 from jops.lowerings.conv.problem import Problem
 from jops.lowerings.target import Target
-from jops.primitives.base import Result, define, define_batching, mapped_size, merged, unmerged
+from jops.primitives.base import (
+    Result,
+    define,
+    define_as,
+    define_batching,
+    mapped_size,
+    merged,
+    unmerged,
+)
 from jops.shapes.geometry import ConvGeometry, ConvPass
 
 _NO_EPILOGUE = Epilogue()
@@ -66,11 +74,19 @@ def _jvp(
 ) -> tuple[jax.Array, jax.Array]:
     (a, b, *_), (da, db, *d_addends) = primals, tangents
     dtype, wide = params["out_dtype"], params | {"out_dtype": params["geometry"].sum_dtype}
-    linear = params if epilogue == _NO_EPILOGUE else wide
+    # As one step, the transpose gives the gradients of the kernel and the bias in one pass.
+    joins = epilogue.bias and not any(isinstance(x, ad.Zero) for x in (db, d_addends[0]))
+    is_plain = not epilogue.activation and all(
+        isinstance(x, ad.Zero) for x in d_addends[joins:]
+    )
+    linear = params if is_plain else wide
     pairs = [
         pair for pair in ((da, b), (a, db)) if not any(isinstance(x, ad.Zero) for x in pair)
     ]
-    terms = [bind(conv_pass, *pair, **linear) for pair in pairs]
+    terms = [bind(conv_pass, *pair, **linear) for pair in pairs[: len(pairs) - joins]]
+    if joins:
+        dbias = d_addends.pop(0).astype(wide["out_dtype"])
+        terms.append(bind(conv_pass, a, db, dbias, epilogue=Epilogue(bias=True), **linear))
     # The result of a ReLU tells its slope, so that one can stay with the sums.
     apart = None if epilogue.activation == "relu" else epilogue.activation
     fused = dataclasses.replace(epilogue, activation=None) if apart else epilogue
@@ -86,20 +102,31 @@ def _jvp(
     return y.astype(dtype), tangent.astype(dtype)
 
 
-def _transpose(conv_pass: ConvPass, cotangent: Any, *operands: Any, **params: Any) -> list[Any]:
+def _transpose(
+    conv_pass: ConvPass, cotangent: Any, *operands: Any, epilogue: Epilogue, **params: Any
+) -> list[Any]:
     """The cotangent of one operand is the pass that has it as its result."""
-    cotangents: list[Any] = [None, None]
+    assert epilogue.activation is None
+    cotangents: list[Any] = [None] * len(operands)
     if isinstance(cotangent, ad.Zero):
         return cotangents
-    dtype, linear = params["geometry"].dtype, int(ad.is_undefined_primal(operands[1]))
-    known = {
-        conv_pass.result: cotangent.astype(dtype),
-        conv_pass.operands[1 - linear]: operands[1 - linear],
-    }
-    other = next(each for each in ConvPass if each.result == conv_pass.operands[linear])
-    cotangents[linear] = bind(
-        other, *map(known.__getitem__, other.operands), **params | {"out_dtype": dtype}
+    g, linear = (
+        params["geometry"],
+        [i for i, x in enumerate(operands) if ad.is_undefined_primal(x)],
     )
+    dy, params = cotangent.astype(g.dtype), params | {"out_dtype": g.dtype}
+    has_both = conv_pass is ConvPass.FORWARD and epilogue.bias and {1, 2} <= set(linear)
+    if has_both and cotangent.dtype == g.dtype:
+        cotangents[1:3] = parameter_grads_p.bind(operands[0], dy, **params)
+    for i in linear:
+        if i < 2 and cotangents[i] is None:
+            known = {conv_pass.result: dy, conv_pass.operands[1 - i]: operands[1 - i]}
+            other = next(each for each in ConvPass if each.result == conv_pass.operands[i])
+            cotangents[i] = bind(other, *map(known.__getitem__, other.operands), **params)
+        elif cotangents[i] is None:
+            is_bias = epilogue.bias and i == 2
+            cotangents[i] = select.bias_grad(cotangent, g) if is_bias else cotangent
+        cotangents[i] = cotangents[i].astype(operands[i].aval.dtype)
     return cotangents
 
 
@@ -182,3 +209,35 @@ def _define(conv_pass: ConvPass) -> Primitive:
 
 
 PRIMITIVES = {conv_pass: _define(conv_pass) for conv_pass in ConvPass}
+
+
+def _parameter_grads(x: jax.Array, dy: jax.Array, **params: Any) -> list[jax.Array]:
+    """What `parameter_grads_p` stands for, and what its own rules fall back on."""
+    return [
+        bind(ConvPass.KERNEL_GRAD, x, dy, **params),
+        select.bias_grad(dy, params["geometry"]),
+    ]
+
+
+def _parameter_results(x: ShapedArray, dy: ShapedArray, **params: Any) -> list[Result]:
+    bias = (dy.shape[-1:], params["geometry"].sum_dtype)
+    return [*_results(ConvPass.KERNEL_GRAD, x, dy, **params), bias]
+
+
+def _lower_parameter_grads(
+    x: jax.Array,
+    dy: jax.Array,
+    *,
+    target: Target,
+    geometry: ConvGeometry,
+    out_dtype: np.dtype,
+    implementation: str | None,
+) -> list[jax.Array]:
+    problem = Problem(ConvPass.KERNEL_GRAD, geometry, target, out_dtype)
+    return select.parameter_grads(problem, implementation, x, dy)
+
+
+parameter_grads_p = define(
+    "conv_parameter_grads", _parameter_results, _lower_parameter_grads, multiple_results=True
+)
+define_as(parameter_grads_p, _parameter_grads)

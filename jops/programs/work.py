@@ -19,6 +19,7 @@ from jops.shapes.layout import Shape
 from jops.shapes.window import PoolAxis
 
 _PASSES = {primitive: each for each, primitive in conv.PRIMITIVES.items()}
+_PASSES[conv.parameter_grads_p] = ConvPass.KERNEL_GRAD
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

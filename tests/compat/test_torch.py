@@ -121,7 +121,9 @@ def test_max_unpool(rng, rank, sample):
     np.testing.assert_array_equal(actual, expected.numpy())
 
 
-@pytest.mark.parametrize("name", ["xla", "patches", "depthwise", "winograd", "fft"])
+@pytest.mark.parametrize(
+    "name", ["xla", "patches", "depthwise", "direct", "channelwise", "fft"]
+)
 def test_each_lowering(rng, rank, sample, name):
     groups, stride, padding = (
         4 if name == "depthwise" else sample % 2 + 1,

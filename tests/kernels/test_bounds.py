@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from jops.codegen.kernel import Kernel
+from jops.kernels.pools import gather, scatter
 from jops.lowerings.conv import select
 from jops.lowerings.pool.kernels import LOWERING as POOLS
 from jops.shapes.geometry import ConvPass, PoolGeometry
@@ -35,6 +36,11 @@ def check_passes(rng, name, g):
             )
             actual = run(*map(arrays.get, conv_pass.operands), *biases)
         oracle.assert_close(actual, exact + sum(biases))
+    with cases.checked(rng):
+        both = functools.partial(select.LOWERINGS[name].parameter_grads, problem=task)
+        dw, dbias = jax.jit(both)(x, dy)
+    oracle.assert_close(dw, expected[-1])
+    oracle.assert_close(dbias, oracle.wide(dy).reshape(-1, g.out_channels).sum(0))
 
 
 @pytest.mark.parametrize("sample", range(40))
@@ -102,8 +108,12 @@ def test_pools(rng, sample):
         np.testing.assert_array_equal(winners, oracle.argmax(ties, axes))
         for actual in (maxima, run("max_pool", ties)):
             np.testing.assert_array_equal(actual, oracle.pool(ties, axes, oracle.MAX[0]))
-        dx = run("scatter_argmax", dy, oracle.argmax(x, axes).astype(np.int32))
-        oracle.assert_close(dx, oracle.pool_grad(x, axes, dy, oracle.MAX[1]))
+        winners = oracle.argmax(x, axes).astype(np.int32)
+        for algorithm in (gather, scatter):
+            (dx,) = algorithm.write(g, len(x), x.shape[-1]).load()(dy, winners)
+            oracle.assert_close(
+                dx.reshape(x.shape), oracle.pool_grad(x, axes, dy, oracle.MAX[1])
+            )
 
 
 @pytest.mark.parametrize(("read", "written"), [(1, 0), (0, -1)])

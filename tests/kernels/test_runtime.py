@@ -19,7 +19,7 @@ import pytest
 import jops
 from jops.codegen import compiler, ffi, machine, runtime
 from jops.kernels import channelwise, direct, winograd
-from jops.kernels.pools import scatter, separable
+from jops.kernels.pools import gather, scatter, separable
 from jops.kernels.walk import Walk
 from jops.shapes.geometry import PoolGeometry
 from jops.shapes.window import Window
@@ -187,10 +187,10 @@ def test_every_kernel_compiles_for_other_processors(target, instruction):
     pool = PoolGeometry(op="pool", layout=None, sizes=(20, 21), windows=sliding)
     with machine.writing_for(target):
         programs = [
-            direct.write_kernel_grad(Walk(dense)),
-            channelwise.write_kernel_grad(Walk(thin)),
+            direct.write_kernel_grad(Walk(dense), True),
+            channelwise.write_kernel_grad(Walk(thin), True),
         ]
-        programs.append(winograd.write_kernel_grad(winograd.cheapest(Walk(dense))))
+        programs.append(winograd.write_kernel_grad(winograd.cheapest(Walk(dense)), True))
         for transposed in (False, True):
             programs.append(direct.write_across(Walk(dense, transposed), True))
             programs.append(channelwise.write_across(Walk(thin, transposed), True))
@@ -201,7 +201,8 @@ def test_every_kernel_compiles_for_other_processors(target, instruction):
             separable.write(name, pool, 2, 7).text
             for name in ("sum", "transposed_sum", "max", "argmax")
         ]
-        others += [scatter.write(pool, 2, 7).text, str(runtime.write(target))]
+        others += [each.write(pool, 2, 7).text for each in (gather, scatter)]
+        others.append(str(runtime.write(target)))
     for program in programs:
         assert instruction in compiler.compiled(program.text, target, assembly=True)
     for text in others:

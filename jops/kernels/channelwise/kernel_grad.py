@@ -1,9 +1,12 @@
 """The kernel gradient. A tile's sums go to those of its box, and a box's to those of a part."""
 
+import functools
+
 from jops.codegen import machine
 from jops.codegen.control import grid, loop, pieces
 from jops.codegen.kernel import Program
-from jops.codegen.values import INT32, Index, constant, select
+from jops.codegen.values import INT32, Index, Value, constant, select
+from jops.codegen.views import View
 from jops.kernels.channelwise.layout import Layout, Row
 from jops.kernels.channelwise.lines import LineTile
 from jops.kernels.copying import fill
@@ -15,37 +18,46 @@ from jops.shapes.sizes import ceil_div
 _PARTS_PER_WORKER = 4
 
 
-def write_kernel_grad(walk: Walk) -> Program:
-    """The result has the channels once for each target in a vector, yet to be added."""
+def write_kernel_grad(walk: Walk, has_bias: bool) -> Program:
+    """Each result has the channels once for each target in a vector, yet to be added."""
     layout = Layout("channelwise_kernel_grad", walk)
     kernel, pack, lanes = layout.kernel, layout.lines.pack, machine.current().lanes
     x, dy = kernel.input(walk.source_shape), kernel.input(walk.target_shape)
-    terms = (*walk.geometry.taps, walk.depth)
-    dw = kernel.output((*terms, pack * layout.channels))
     items = 1 if kernel.workers == 1 else _PARTS_PER_WORKER * kernel.workers
     parts = min(ceil_div(items, layout.blocks), layout.boxes.count)
-    sums = PartialSums(kernel, dw, parts, layout.boxes.count)
+    shapes = [(*walk.geometry.taps, walk.depth), *[()] * has_bias]
+    outputs = [kernel.output((*terms, pack * layout.channels)) for terms in shapes]
+    sums = [PartialSums(kernel, each, parts, layout.boxes.count) for each in outputs]
     # Each vector has a place of its own, so that a last one may overlap the one before.
-    of_box = kernel.scratch((*terms, ceil_div(layout.widest, lanes) * lanes))
+    of_box = [
+        kernel.scratch((*terms, ceil_div(layout.widest, lanes) * lanes)) for terms in shapes
+    ]
 
     for part, block in kernel.parallel(parts, layout.blocks):
-        first, count = layout.block(block)
-        of_part = sums[part].narrow(-1, first, pack * count)
-        fill(of_part)
-        for number in sums.boxes(part):
-            fill(of_box)
-            for row, tile in layout.rows(x, of_box, dy, layout.boxes[number], (first, count)):
+        channels = first, count = layout.block(block)
+        of_part = [each[part].narrow(-1, first, pack * count) for each in sums]
+        for each in of_part:
+            fill(each)
+        for number in loop(*sums[0].boxes(part)):
+            for each in of_box:
+                fill(each)
+            for row, tile in layout.rows(x, of_box[0], dy, layout.boxes[number], channels):
                 for start, width, repeated in layout.vectors(count):
-                    outputs, cells = (view.narrow(-1, start, pack * width) for view in row[:2])
-                    here = Row(outputs, cells, row.weights.narrow(-1, start + repeated, lanes))
-                    _add_tile(layout, here, tile, width)
-            for index in grid(terms):
-                for start, width, repeated in layout.vectors(count):
-                    vector = of_box[index].narrow(0, start + repeated, lanes).load()
-                    of_part[index].narrow(0, start, pack * width).add(
-                        _without(vector, repeated)
+                    targets, cells = (view.narrow(-1, start, pack * width) for view in row[:2])
+                    dw, *bias = (
+                        v.narrow(-1, start + repeated, lanes)
+                        for v in (row.weights, *of_box[1:])
                     )
-    sums.add_up()
+                    _add_tile(layout, Row(targets, cells, dw), tile, width, bias)
+            for source, target in zip(of_box, of_part, strict=True):
+                for index in grid(source.shape[:-1]):
+                    for start, width, repeated in layout.vectors(count):
+                        vector = source[index].narrow(0, start + repeated, lanes).load()
+                        target[index].narrow(0, start, pack * width).add(
+                            _without(vector, repeated)
+                        )
+    for total in sums:
+        total.add_up()
     return kernel.finish()
 
 
@@ -57,10 +69,12 @@ def _without(vector: Index, lanes: Index) -> Index:
     return select(numbers < lanes.astype(INT32), 0, vector)
 
 
-def _add_tile(layout: Layout, row: Row, tile: LineTile, width: int) -> None:
+def _add_tile(layout: Layout, row: Row, tile: LineTile, width: int, biases: list[View]) -> None:
     lines, span = layout.lines, layout.span
     slots = lines.slots(tile)
     dy = [row.target[target, : count * width].load() for target, count in slots]
+    for bias in biases:
+        bias.add(functools.reduce(Value.__add__, dy))
     for line in loop(row.cells.shape[0]):
         for first, count in pieces(lines.axis.window.size, lines.taps):
             cells, sums = (

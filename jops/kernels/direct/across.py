@@ -6,7 +6,6 @@ import math
 from jops.codegen import machine
 from jops.codegen.control import grid, loop
 from jops.codegen.kernel import Kernel, Program, workers_for
-from jops.codegen.values import minimum
 from jops.kernels.boxes import CACHE, Boxes, items_for
 from jops.kernels.direct.products import Blocking, Products
 from jops.kernels.operands import Operands
@@ -68,9 +67,7 @@ def write_across(walk: Walk, has_bias: bool) -> Program:
         products.share_weights(operands)
     tables = [kernel.table(boxes.size) for _ in range(2)]
 
-    shares = ceil_div(blocking.panels, panels)
-    for number, group, share in kernel.parallel(boxes.count, walk.groups, shares):
-        box, arrays = boxes[number], operands.group(group)
+    for arrays, box, group, some in operands.items(kernel, boxes, blocking.panels, panels):
         cells = patch.read(arrays.source, box)
         for phase in grid(walk.phases):
             target = arrays.targets_of(box, phase)
@@ -80,6 +77,6 @@ def write_across(walk: Walk, has_bias: bool) -> Program:
                 target.flatten(0, walk.rank + 1, tables[1]),
                 arrays,
                 (group, phase),
-                loop(share * panels, minimum((share + 1) * panels, blocking.panels)),
+                loop(*some),
             )
     return kernel.finish()

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from jops.codegen import machine
-from jops.codegen.control import grid, loop, unravel
+from jops.codegen.control import apart, grid, loop, unravel
 from jops.codegen.kernel import Kernel
 from jops.codegen.values import FLOAT, Index, equal, lane_sums, maximum, minimum, select
 from jops.codegen.views import View
@@ -182,13 +182,14 @@ class Products:
                     self._pack(self._block(weights, 0, part * b.runs, chunk), panel, packed)
                 runs = self._block(windows, 1, part * b.runs, chunk).merge(2, 4)
                 for width in panel_widths(panel * b.panel, b.panel, b.walk.width):
-                    self._write_block(
-                        runs,
-                        packed,
-                        target.narrow(1, panel * b.panel, width),
-                        operands.epilogue.narrow(panel * b.panel, width),
-                        (equal(block, 0), equal(block, blocks - 1)),
-                    )
+                    for _ in apart():
+                        self._write_block(
+                            runs,
+                            packed,
+                            target.narrow(1, panel * b.panel, width),
+                            operands.epilogue.narrow(panel * b.panel, width),
+                            (equal(block, 0), equal(block, blocks - 1)),
+                        )
 
     def _write_block(
         self,

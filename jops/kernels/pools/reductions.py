@@ -4,16 +4,15 @@
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from jops.codegen import machine
-from jops.codegen.control import Variable, loop, pieces
+from jops.codegen.control import Variable, loop
 from jops.codegen.values import (
     DOUBLE,
     FLOAT,
     INT32,
-    Index,
     Value,
     constant,
     maximum_or_nan,
@@ -22,37 +21,12 @@ from jops.codegen.values import (
     splat,
 )
 from jops.codegen.views import View
+from jops.kernels.rows import fold, row_sums, runs
 from jops.kernels.tile import LONGEST_SUM
 from jops.shapes.sizes import MAX_INDEX
 
-_VECTORS = 4
 NO_KEY = MAX_INDEX
 """A cell's key is its position, or for a NaN its complement. Of maxima, the least wins."""
-
-
-def runs(floats: Index, vectors: int = _VECTORS) -> Iterator[list[tuple[Index, Index]]]:
-    """Starts and counts of a few vectors, whose sums then overlap in time."""
-    lanes = machine.current().lanes
-    for start, count in pieces(floats, vectors * lanes):
-        if isinstance(count, int):
-            yield [(start + i, min(lanes, count - i)) for i in range(0, count, lanes)]
-        else:
-            for first, rest in pieces(count, lanes):
-                yield [(start + first, rest)]
-
-
-def _fold(
-    rows: View,
-    run: Sequence[tuple[Index, Index]],
-    initial: Value,
-    combine: Callable[[Value, Value], Value],
-) -> list[Value]:
-    results = [Variable(initial) for _ in run]
-    columns = [rows.narrow(1, *each) for each in run]
-    for row in loop(rows.shape[0]):
-        for result, column in zip(results, columns, strict=True):
-            result.value = combine(result.value, column[row].load().astype(initial.element))
-    return [result.value for result in results]
 
 
 def _lowest() -> Value:
@@ -61,15 +35,13 @@ def _lowest() -> Value:
 
 def total(rows: View, target: View, most: int, divisor: float = 1) -> None:
     """There are at `most` so many rows."""
-    zero = constant(0, FLOAT if most <= LONGEST_SUM else DOUBLE, machine.current().lanes)
-    for run in runs(target.shape[0]):
-        for each, value in zip(run, _fold(rows, run, zero, Value.__add__), strict=True):
-            target.narrow(0, *each).store(value / divisor)
+    for floats, value in row_sums(rows, FLOAT if most <= LONGEST_SUM else DOUBLE):
+        target.narrow(0, *floats).store(value / divisor)
 
 
 def maximum(rows: View, target: View) -> None:
     for run in runs(target.shape[0]):
-        for each, value in zip(run, _fold(rows, run, _lowest(), maximum_or_nan), strict=True):
+        for each, value in zip(run, fold(rows, run, _lowest(), maximum_or_nan), strict=True):
             target.narrow(0, *each).store(value)
 
 
@@ -99,7 +71,7 @@ def winners(rows: Sequence[View], targets: Sequence[View]) -> None:
     """From values and keys, stores maxima and their positions."""
     values, keys = rows
     for run in runs(targets[0].shape[0]):
-        maxima = _fold(values, run, _lowest(), maximum_or_nan)
+        maxima = fold(values, run, _lowest(), maximum_or_nan)
         least: list[Any] = [Variable(constant(NO_KEY, INT32, maxima[0].lanes)) for _ in run]
         for row in loop(values.shape[0]):
             for each, peak, best in zip(run, maxima, least, strict=True):

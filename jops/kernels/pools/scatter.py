@@ -18,18 +18,23 @@ from jops.shapes.geometry import PoolGeometry
 from jops.shapes.sizes import ceil_div
 
 
+def cycles(g: PoolGeometry, channels: int) -> float:
+    """For one sample."""
+    return channels * (5 * math.prod(g.out_sizes) + math.prod(g.sizes) / 8)
+
+
 def write(g: PoolGeometry, batch: int, channels: int) -> Program:
     readers, lanes = reads_of(g, transposed=True), machine.current().lanes
     (slices, *_), cells, outputs = g.sizes, math.prod(g.sizes[1:]), math.prod(g.out_sizes[1:])
-    cycles = batch * channels * (2 * math.prod(g.out_sizes) + math.prod(g.sizes) / 4)
-    kernel = Kernel("pool_scatter", workers_for(cycles))
+    work = batch * cycles(g, channels)
+    kernel = Kernel("pool_scatter", workers_for(work))
     dy = kernel.input((batch, g.out_sizes[0], outputs, channels))
     winners = kernel.input(dy.shape, INT32)
     dx = kernel.output((batch, slices, cells, channels))
 
     # Windows that reach into two items are read by both.
     fewest = 4 * max(readers[0].longest_run(1) - 3, 0) * ceil_div(slices, g.out_sizes[0])
-    items = ceil_div(items_for(cycles, kernel.workers), batch)
+    items = ceil_div(items_for(work, kernel.workers), batch)
     stride = getattr(g.windows[0], "stride", 1)
     height = even_piece(
         slices, max(min(CACHE // 8 // (cells * channels), slices // items), fewest, 1), stride

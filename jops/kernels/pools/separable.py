@@ -105,7 +105,7 @@ class _Pool:
         rows = self.source[index[0]][..., first:end, :].merge(rank, rank + 2)
         for axis, cells in enumerate(spans):
             rows = rows.narrow(axis, *cells)
-        rows = rows.flatten(0, rank, self.table) if rank else rows[None]
+        rows = rows.flatten(0, rank, self.table)
         if "sum" in self.reduction:
             reductions.total(rows, lines[0], self.lines)
         elif self.reduction == "max":

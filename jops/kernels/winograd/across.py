@@ -7,16 +7,16 @@ import functools
 import math
 
 from jops.codegen import machine
-from jops.codegen.control import grid, loop, numbered, unravel, when
+from jops.codegen.control import apart, grid, loop, numbered, unravel, when
 from jops.codegen.kernel import Kernel, Program, workers_for
-from jops.codegen.values import Index, Value, equal, minimum
+from jops.codegen.values import Index, Value, equal
 from jops.codegen.views import Listing, View
 from jops.kernels.boxes import CACHE, Boxes, even_piece, items_for, length
 from jops.kernels.direct.products import Blocking, Products
 from jops.kernels.operands import Epilogue, Operands
 from jops.kernels.patch import copying_cost, pitch_for
 from jops.kernels.tile import LONGEST_SUM, panel_for, panel_widths, product, rows_for
-from jops.kernels.winograd.cells import Cells, pixels_of
+from jops.kernels.winograd.cells import Cells, list_pixels
 from jops.kernels.winograd.matrices import reader, transform
 from jops.kernels.winograd.tiling import Tiling
 from jops.kernels.winograd.weights import Weights
@@ -84,6 +84,9 @@ class _Across:
         self.inputs = kernel.scratch((*tiling.points, depth[0], slots, depth[1]))
         self.sums = kernel.scratch((*tiling.points, slots, self.panel))
         self.between = kernel.scratch((*tiling.points, lanes))
+        wanted = kernel.workers * (1 + (kernel.workers > 1))
+        self.share = ceil_div(self.panels, ceil_div(wanted, self.boxes.count * walk.groups))
+        """The panels in one item."""
         self.direct = Products(
             kernel, Blocking(walk, False, False, self.panel), self.boxes.size
         )
@@ -113,13 +116,8 @@ class _Across:
 
     def write(self) -> Program:
         tiling, walk, kernel = self.tiling, self.tiling.walk, self.kernel
-        wanted = ceil_div(
-            kernel.workers * (1 + (kernel.workers > 1)), self.boxes.count * walk.groups
-        )
-        panels = ceil_div(self.panels, wanted)
-        shares = ceil_div(self.panels, panels)
-        for number, group, share in kernel.parallel(self.boxes.count, walk.groups, shares):
-            box, arrays = self.boxes[number], self.operands.group(group)
+        items = self.operands.items(kernel, self.boxes, self.panels, self.share)
+        for arrays, box, group, panels in items:
             cells = self.cells.read(arrays.source, box)
             for phase in grid(walk.phases):
                 target = arrays.targets_of(box, phase)
@@ -127,7 +125,7 @@ class _Across:
                 tiles = tiling.counts(target.shape[:-1])
                 for slot, tile in numbered(tiles):
                     self.cells.transform(windows, tile, self.inputs[:, :, :, slot])
-                for panel in loop(share * panels, minimum((share + 1) * panels, self.panels)):
+                for panel in loop(*panels):
                     tolerance = self._multiply(arrays, (group, *phase, panel), math.prod(tiles))
                     for slot, tile in numbered(tiles):
                         outputs = tiling.square(tiling.tile(target, tile))
@@ -157,13 +155,18 @@ class _Across:
             channels = length(start, weights.channels, self.tiling.walk.depth)
             inputs = self.inputs[:, :, fold].narrow(-1, start, channels).merge(0, 2)
             for width in panel_widths(panel * self.panel, self.panel, self.tiling.walk.width):
-                for point in loop(inputs.shape[0]):
-                    for first in loop(0, tiles, self.rows):
-                        rows = [inputs[point, first:][i][None] for i in range(self.rows)]
-                        sums = product(rows, block.merge(0, 2)[point][None], width)
-                        totals = self.sums.merge(0, 2)[point].narrow(0, first, self.rows)
-                        sums.add_to(totals, restart=equal(number, 0))
+                for _ in apart():
+                    self._multiply_block(
+                        inputs[:, :tiles], block.merge(0, 2), width, equal(number, 0)
+                    )
         return self.shared[1][index].get() if self.shared else weights.tolerance(taps.shape[-1])
+
+    def _multiply_block(self, inputs: View, weights: View, width: int, is_first: Index) -> None:
+        for point in loop(inputs.shape[0]):
+            for first in loop(0, inputs.shape[1], self.rows):
+                rows = [inputs[point, first:][i][None] for i in range(self.rows)]
+                totals = self.sums.merge(0, 2)[point].narrow(0, first, self.rows)
+                product(rows, weights[point][None], width).add_to(totals, restart=is_first)
 
     def _finish(self, sums: View, outputs: View, epilogue: Epilogue, panel: Index) -> None:
         lanes, total = machine.current().lanes, self.tiling.walk.width
@@ -187,9 +190,7 @@ class _Across:
         ]
         for tile in grid(self.tiling.counts(target.shape[:-1])):
             for _ in when(~self.cells.is_even(counts, phase, tile, tolerance)):
-                for pixel in pixels_of(self.tiling, target, tile):
-                    for each in lists:
-                        each.append(pixel)
+                list_pixels(self.tiling, target, tile, lists)
         return [each.view() for each in lists]
 
 

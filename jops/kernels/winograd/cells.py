@@ -5,7 +5,7 @@ each window has a cell that is not far smaller.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from jops.codegen import machine
 from jops.codegen.control import Variable, grid, loop, pieces
@@ -20,7 +20,7 @@ from jops.codegen.values import (
     minimum,
     reduce_lanes,
 )
-from jops.codegen.views import View
+from jops.codegen.views import Listing, View
 from jops.kernels.boxes import Box
 from jops.kernels.copying import fill
 from jops.kernels.patch import Patch
@@ -110,8 +110,12 @@ def _is_even(weakest: Value, top: Value, tolerance: Value | float) -> Value:
     return is_in_range & (high <= low * tolerance) & (low.like(tolerance) > 0)
 
 
-def pixels_of(tiling: Tiling, view: View, tile: Sequence[Index]) -> Iterator[tuple[Index, ...]]:
-    """The indices of a tile's targets in `(samples, *positions, ...)`."""
+def list_pixels(
+    tiling: Tiling, view: View, tile: Sequence[Index], lists: Sequence[Listing]
+) -> None:
+    """Appends the indices of a tile's targets in `(samples, *positions, ...)`."""
     for output in grid(tiling.tile(view, tile).shape[: len(tiling.axes)]):
         each = zip(tiling.axes, tile[1:], output, strict=True)
-        yield tile[0], *(t.start(number) + j * t.gap for t, number, j in each)
+        pixel = [tile[0], *(t.start(number) + j * t.gap for t, number, j in each)]
+        for listing in lists:
+            listing.append(pixel)

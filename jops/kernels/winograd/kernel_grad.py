@@ -1,22 +1,19 @@
 """The kernel gradient. An item is a block of the gradient, and a share of the tiles."""
 
-import dataclasses
 import functools
 import math
 
 from jops.codegen import machine
-from jops.codegen.control import Variable, loop, numbered, when
+from jops.codegen.control import Variable, apart, loop, numbered, when
 from jops.codegen.kernel import Kernel, Program, workers_for
 from jops.codegen.values import Index, Value, every, select
 from jops.codegen.views import Listing, View
-from jops.kernels.boxes import Boxes, even_piece, length
-from jops.kernels.copying import fill
-from jops.kernels.direct.kernel_grad import Products, Shares
-from jops.kernels.operands import Operands
-from jops.kernels.partial_sums import PartialSums
+from jops.kernels.boxes import Box, Boxes, even_piece, length
+from jops.kernels.direct.kernel_grad import Products
+from jops.kernels.gradient_items import Shares, each_box
 from jops.kernels.patch import copying_cost, pitch_for
 from jops.kernels.tile import panel_for, panel_widths, product, rows_for
-from jops.kernels.winograd.cells import Cells, pixels_of
+from jops.kernels.winograd.cells import Cells, list_pixels
 from jops.kernels.winograd.matrices import reader, transform, writer
 from jops.kernels.winograd.tiling import Tiling
 from jops.shapes.sizes import ceil_div
@@ -31,7 +28,6 @@ class _KernelGrad:
     def __init__(self, tiling: Tiling) -> None:
         self.tiling, walk, lanes = tiling, tiling.walk, machine.current().lanes
         self.kernel = kernel = Kernel("winograd_kernel_grad", workers_for(tiling.cycles()))
-        self.operands = Operands.of_kernel_grad(kernel, walk)
 
         def tiles(boxes: Boxes) -> int:
             return math.prod(tiling.counts(tiling.rounded_up(boxes.shape)))
@@ -59,45 +55,41 @@ class _KernelGrad:
         self.tables = [kernel.table(self.boxes.size) for _ in range(2)]
         self.even = kernel.table(slots)
 
-    def write(self) -> Program:
-        tiling, shares, walk = self.tiling, self.shares, self.tiling.walk
-        sums = PartialSums(self.kernel, self.operands.weights, shares.parts, self.boxes.count)
-        phase, tolerance = [0] * walk.rank, _TOLERANCE / tiling.error_growth
-        for part, group, row, column in self.kernel.parallel(*shares.counts):
-            operands = dataclasses.replace(self.operands, weights=sums[part])
-            arrays = shares.block(operands, group, row, column)
-            fill(arrays.weights)
-            for number in sums.boxes(part):
-                box = self.boxes[number]
-                cells, dy = self.cells.read(arrays.source, box), arrays.targets_of(box, phase)
-                windows = self.cells.patch.windows(cells, box.sizes[1:], phase)
-                views = zip((windows, dy), self.tables, strict=True)
-                uneven = [Listing(view, 0, walk.rank + 1, table) for view, table in views]
-                is_doubtful, count = self.cells.may_be_uneven(tolerance), Variable(0)
-                for slot, tile in numbered(tiling.counts(box.sizes)):
-                    is_even = Variable(True)
-                    for _ in when(is_doubtful):
-                        is_even.value = self.cells.is_even(
-                            box.sizes[1:], phase, tile, tolerance
-                        )
-                    self.even[slot].set(is_even.value)
-                    for _ in when(is_even.value):
-                        self.cells.transform(windows, tile, self.inputs[:, :, :, count.value])
-                        count.value += 1
-                    for _ in when(~is_even.value):
-                        for pixel in pixels_of(tiling, dy, tile):
-                            for each in uneven:
-                                each.append(pixel)
-                for start in loop(0, dy.shape[-1], self.panel):
-                    channels = start, length(start, self.panel, dy.shape[-1])
-                    self._transform_outputs(dy.narrow(-1, *channels))
-                    first = column * shares.width + start
-                    self._add(arrays.weights.narrow(-1, *channels), first, count.value)
-                pixels = [each.view() for each in uneven]
-                for _ in when(pixels[0].shape[0] > 0):
-                    self.direct.add(pixels[0], pixels[1], arrays.weights, column)
-        sums.add_up()
+    def write(self, has_bias: bool) -> Program:
+        walk, phase = self.tiling.walk, [0] * self.tiling.walk.rank
+        patch = self.cells.patch
+        for arrays, box, column in each_box(self.kernel, self.shares, self.boxes, has_bias):
+            cells, dy = self.cells.read(arrays.source, box), arrays.targets_of(box, phase)
+            windows = patch.windows(cells, box.sizes[1:], phase)
+            views = zip((windows, dy), self.tables, strict=True)
+            uneven = [Listing(view, 0, walk.rank + 1, table) for view, table in views]
+            count = self._transform_cells(windows, box, uneven)
+            for start in loop(0, dy.shape[-1], self.panel):
+                channels = start, length(start, self.panel, dy.shape[-1])
+                self._transform_outputs(dy.narrow(-1, *channels))
+                self._add(arrays.weights.narrow(-1, *channels), column + start, count)
+            windows, dy = (each.view() for each in uneven)
+            for _ in when(dy.shape[0] > 0):
+                self.direct.add(windows, dy, arrays.weights, column)
         return self.kernel.finish()
+
+    def _transform_cells(self, windows: View, box: Box, uneven: list[Listing]) -> Value:
+        """Those of the even tiles, which it counts. The pixels of the others are listed."""
+        tiling, tolerance = self.tiling, _TOLERANCE / self.tiling.error_growth
+        is_doubtful, count = self.cells.may_be_uneven(tolerance), Variable(0)
+        for slot, tile in numbered(tiling.counts(box.sizes)):
+            is_even = Variable(True)
+            for _ in when(is_doubtful):
+                is_even.value = self.cells.is_even(
+                    box.sizes[1:], [0] * tiling.walk.rank, tile, tolerance
+                )
+            self.even[slot].set(is_even.value)
+            for _ in when(is_even.value):
+                self.cells.transform(windows, tile, self.inputs[:, :, :, count.value])
+                count.value += 1
+            for _ in when(~is_even.value):
+                list_pixels(tiling, windows, tile, uneven)
+        return count.value
 
     def _transform_outputs(self, dy: View) -> None:
         """Those of the even tiles, for one panel."""
@@ -124,17 +116,13 @@ class _KernelGrad:
     def _add(self, dw: View, first_channel: Index, tiles: Index) -> None:
         """A product over the tiles for each point, and the transform of a few rows of them."""
         tiling, lanes, depth = self.tiling, machine.current().lanes, dw.shape[-2]
-        inputs, outputs, sums = (v.merge(0, 2) for v in (self.inputs, self.outputs, self.sums))
-        for fold in loop(inputs.shape[1]):
+        for fold in loop(self.inputs.shape[2]):
             for first in loop(0, depth, self.rows):
                 rows = length(first, self.rows, depth)
+                inputs = self.inputs[:, :, fold, :tiles].narrow(-1, first, rows)
                 for width in panel_widths(first_channel, self.panel, tiling.walk.width):
-                    for point in loop(inputs.shape[0]):
-                        for row in loop(0, rows, self.height):
-                            x = inputs[point, fold, :tiles, first + row :].transpose(1)
-                            scalars = [x[i][None] for i in range(self.height)]
-                            tile = product(scalars, outputs[point][None], width)
-                            tile.add_to(sums[point].narrow(0, row, self.height), restart=True)
+                    for _ in apart():
+                        self._multiply(inputs.merge(0, 2), width)
                 taps = tiling.square(tiling.fold(dw, fold))
                 matrices = [matrix.T for matrix in tiling.matrices("taps")]
                 for row in loop(rows):
@@ -151,6 +139,16 @@ class _KernelGrad:
                             taps.shape[0],
                         )
 
+    def _multiply(self, inputs: View, width: int) -> None:
+        outputs, sums = self.outputs.merge(0, 2), self.sums.merge(0, 2)
+        for point in loop(inputs.shape[0]):
+            for row in loop(0, inputs.shape[2], self.height):
+                x = inputs[point, :, row:].transpose(1)
+                tile = product(
+                    [x[i][None] for i in range(self.height)], outputs[point][None], width
+                )
+                tile.add_to(sums[point].narrow(0, row, self.height), restart=True)
+
 
 def _or_zero(outputs: View, whole: list[int], i: Index, j: Index) -> Value:
     """A tile at the end has fewer outputs than a `whole` one."""
@@ -166,5 +164,5 @@ def _add_row(taps: View, row: Index, vectors: list[Value]) -> None:
             taps[row, j].add(vector)
 
 
-def write_kernel_grad(tiling: Tiling) -> Program:
-    return _KernelGrad(tiling).write()
+def write_kernel_grad(tiling: Tiling, has_bias: bool) -> Program:
+    return _KernelGrad(tiling).write(has_bias)

@@ -1,7 +1,9 @@
 """The generated kernels, as lowerings."""
 
+import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -25,23 +27,26 @@ def _refusal(problem: Problem) -> str | None:
     return native.refusal(problem.target, g.dtype, (*g.shape("x"), *g.shape("w")))
 
 
-def _direct(
-    a: jax.Array, b: jax.Array, problem: Problem, bias: jax.Array | None = None
-) -> jax.Array:
+def _run(
+    algorithm: Any, plan: Any, problem: Problem, a: jax.Array, b: jax.Array, bias: Any
+) -> list[jax.Array]:
+    """For a kernel gradient, `bias` only says that its gradient is wanted."""
     if problem.conv_pass is ConvPass.KERNEL_GRAD:
-        return native.run(direct.write_kernel_grad, (walk_of(problem),), a, b)[0]
-    return native.run(direct.write_across, (walk_of(problem), bias is not None), a, b, bias)[0]
+        return native.run(algorithm.write_kernel_grad, (plan, bias is not None), a, b)
+    return native.run(algorithm.write_across, (plan, bias is not None), a, b, bias)
+
+
+def _direct(a: jax.Array, b: jax.Array, problem: Problem, bias: Any = None) -> list[jax.Array]:
+    return _run(direct, walk_of(problem), problem, a, b, bias)
 
 
 def _winograd(
-    a: jax.Array, b: jax.Array, problem: Problem, bias: jax.Array | None = None
-) -> jax.Array:
+    a: jax.Array, b: jax.Array, problem: Problem, bias: Any = None
+) -> list[jax.Array]:
     tiling = winograd.cheapest(walk_of(problem))
     if tiling is None:
         return _direct(a, b, problem, bias)  # Each phase of this input gradient has one tap.
-    if problem.conv_pass is ConvPass.KERNEL_GRAD:
-        return native.run(winograd.write_kernel_grad, (tiling,), a, b)[0]
-    return native.run(winograd.write_across, (tiling, bias is not None), a, b, bias)[0]
+    return _run(winograd, tiling, problem, a, b, bias)
 
 
 def _winograd_refusal(problem: Problem) -> str | None:
@@ -55,23 +60,32 @@ def _winograd_refusal(problem: Problem) -> str | None:
 
 
 def _channelwise(
-    a: jax.Array, b: jax.Array, problem: Problem, bias: jax.Array | None = None
-) -> jax.Array:
+    a: jax.Array, b: jax.Array, problem: Problem, bias: Any = None
+) -> list[jax.Array]:
     walk = walk_of(problem)
     pack = channelwise.pack_for(walk)
     if problem.conv_pass is ConvPass.KERNEL_GRAD:
-        (dw,) = native.run(channelwise.write_kernel_grad, (walk,), a, b)
-        return dw.reshape(*dw.shape[:-1], pack, -1).sum(-2)
-    w = swap_channels(b, walk.groups) if walk.transposed else b
-    repeated = (x if x is None else jnp.tile(x, pack) for x in (w, bias))
-    return native.run(channelwise.write_across, (walk, bias is not None), a, *repeated)[0]
+        results = _run(channelwise, walk, problem, a, b, bias)
+        return [each.reshape(*each.shape[:-1], pack, -1).sum(-2) for each in results]
+    w = jnp.tile(swap_channels(b, walk.groups) if walk.transposed else b, pack)
+    return _run(
+        channelwise, walk, problem, a, w, None if bias is None else jnp.tile(bias, pack)
+    )
 
 
 def _lowering(
-    name: str, run: Callable[..., jax.Array], refusal: Callable[[Problem], str | None]
+    name: str, run: Callable[..., list[jax.Array]], refusal: Callable[[Problem], str | None]
 ) -> Lowering:
+    def only(*arguments: Any) -> jax.Array:
+        return run(*arguments)[0]
+
     return Lowering(
-        name=name, forward=run, input_grad=run, kernel_grad=run, refusal=refusal, adds_bias=True
+        name=name,
+        forward=only,
+        input_grad=only,
+        kernel_grad=only,
+        refusal=refusal,
+        parameter_grads=functools.partial(run, bias=True),
     )
 
 

@@ -66,7 +66,8 @@ class Lowering:
 
     Attributes:
         refusal: Why it cannot run a problem, or None if it can.
-        adds_bias: Whether `forward` and `input_grad` take a bias after the problem.
+        parameter_grads: `kernel_grad` and the bias's gradient at once. A lowering that has
+            it also takes a bias after the problem, in `forward` and `input_grad`.
     """
 
     name: str
@@ -74,7 +75,7 @@ class Lowering:
     input_grad: Callable[..., jax.Array]
     kernel_grad: Algorithm
     refusal: Callable[[Problem], str | None] = needs_fixed_kernel
-    adds_bias: bool = False
+    parameter_grads: Callable[[jax.Array, jax.Array, Problem], list[jax.Array]] | None = None
 
     def __call__(
         self, a: jax.Array, b: jax.Array, problem: Problem, *bias: jax.Array

@@ -62,7 +62,7 @@ def run(
     lowering, bias = pick(problem, forced), []
     if 0 in a.shape:
         return jnp.zeros(g.shape(problem.conv_pass.result), problem.out_dtype)
-    if epilogue.bias and lowering.adds_bias:
+    if epilogue.bias and lowering.parameter_grads:
         bias, addends = addends[:1], addends[1:]
     unrounded = dataclasses.replace(problem, out_dtype=g.sum_dtype)
     is_last = epilogue == Epilogue()
@@ -70,3 +70,18 @@ def run(
         a.astype(g.dtype), b.astype(g.dtype), problem if is_last else unrounded, *bias
     )
     return epilogue.apply(sums, addends).astype(problem.out_dtype)
+
+
+def parameter_grads(
+    problem: Problem, forced: str | None, x: jax.Array, dy: jax.Array
+) -> list[jax.Array]:
+    """Those of the kernel, and of the bias in the dtype of the sums."""
+    together = pick(problem, forced).parameter_grads
+    if not together or 0 in x.shape:
+        return [run(problem, forced, Epilogue(), (x, dy)), bias_grad(dy, problem.geometry)]
+    dw, dbias = together(x, dy, problem)
+    return [dw.astype(problem.out_dtype), dbias]
+
+
+def bias_grad(dy: jax.Array, g: ConvGeometry) -> jax.Array:
+    return dy.sum(range(dy.ndim - 1), g.sum_dtype)

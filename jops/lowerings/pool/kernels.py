@@ -2,7 +2,7 @@
 
 import jax
 
-from jops.kernels.pools import scatter, separable
+from jops.kernels.pools import gather, scatter, separable
 from jops.lowerings import native
 from jops.lowerings.pool.problem import Lowering
 from jops.shapes.geometry import PoolGeometry
@@ -13,7 +13,10 @@ def _reduced(reduction: separable.Reduction, x: jax.Array, g: PoolGeometry) -> l
 
 
 def _scatter_argmax(dy: jax.Array, winners: jax.Array, g: PoolGeometry) -> jax.Array:
-    (dx,) = native.run(scatter.write, (g, dy.shape[0], dy.shape[-1]), dy, winners)
+    is_small = gather.cycles(g, dy.shape[-1]) < scatter.cycles(g, dy.shape[-1])
+    (dx,) = native.run(
+        (gather if is_small else scatter).write, (g, dy.shape[0], dy.shape[-1]), dy, winners
+    )
     return dx.reshape(dy.shape[0], *g.sizes, dy.shape[-1])
 
 
