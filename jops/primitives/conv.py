@@ -16,7 +16,7 @@ from jax.interpreters import ad, partial_eval
 
 from jops.lowerings.conv import select, xla
 from jops.lowerings.conv.epilogue import Epilogue
-from jops.lowerings.conv.problem import Problem
+from jops.lowerings.conv.problem import Problem, bias_grad
 from jops.lowerings.target import Target
 from jops.primitives.base import (
     Result,
@@ -125,7 +125,7 @@ def _transpose(
             cotangents[i] = bind(other, *map(known.__getitem__, other.operands), **params)
         elif cotangents[i] is None:
             is_bias = epilogue.bias and i == 2
-            cotangents[i] = select.bias_grad(cotangent, g) if is_bias else cotangent
+            cotangents[i] = bias_grad(cotangent, g) if is_bias else cotangent
         cotangents[i] = cotangents[i].astype(operands[i].aval.dtype)
     return cotangents
 
@@ -215,7 +215,7 @@ def _parameter_grads(x: jax.Array, dy: jax.Array, **params: Any) -> list[jax.Arr
     """What `parameter_grads_p` stands for, and what its own rules fall back on."""
     return [
         bind(ConvPass.KERNEL_GRAD, x, dy, **params),
-        select.bias_grad(dy, params["geometry"]),
+        bias_grad(dy, params["geometry"]),
     ]
 
 

@@ -7,7 +7,7 @@ from jops.codegen import machine
 from jops.codegen.control import grid, loop
 from jops.codegen.kernel import Kernel, Program, workers_for
 from jops.kernels.boxes import CACHE, Boxes, items_for
-from jops.kernels.direct.products import Blocking, Products
+from jops.kernels.direct.products import Blocking, Products, products_per_target
 from jops.kernels.operands import Operands
 from jops.kernels.patch import Patch, Span, cells_in, copying_cost, pitch_for
 from jops.kernels.walk import Walk
@@ -17,12 +17,11 @@ _MOST_PIXELS = 768
 _MOST_REPACKINGS = 4
 
 
-def cycles(walk: Walk) -> float:
+def cycles(walk: Walk, may_go_along_depth: bool = True) -> float:
     """Two vectors of products a cycle, and the traffic of the arrays."""
-    g, lanes = walk.geometry, machine.current().lanes
     floats = math.prod(walk.source_shape) + math.prod(walk.target_shape)
-    products = g.products / walk.width * max(walk.width, lanes // 2)
-    return products / (2 * lanes) + floats / 4
+    products = min(products_per_target(walk, each) for each in (False, may_go_along_depth))
+    return math.prod(walk.target_shape) / walk.width * products / 2 + floats / 4
 
 
 def _shares(walk: Walk, blocking: Blocking, items: int) -> tuple[Boxes, int]:

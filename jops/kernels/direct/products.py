@@ -29,6 +29,17 @@ from jops.shapes.sizes import ceil_div
 _SHALLOW = 32
 
 
+def products_per_target(walk: Walk, along_depth: bool) -> float:
+    """The time for one group of one target, in products of vectors."""
+    lanes = machine.current().lanes
+    taps = math.prod(axis.window.size / axis.spacing for axis in walk.axes)
+    if along_depth:
+        # Adding up the lanes of a sum takes about as long as five products.
+        return 1.2 * walk.width * (taps * ceil_div(walk.depth, lanes) + 5)
+    # A tile that is one vector wide waits for its loads.
+    return taps * walk.depth * max(ceil_div(walk.width, lanes), 1.2)
+
+
 @dataclasses.dataclass(frozen=True)
 class Blocking:
     """How the sum over taps and channels is cut.
@@ -50,11 +61,7 @@ class Blocking:
     def of(cls, walk: Walk, contiguous: bool) -> "Blocking":
         """`contiguous` says that the channels of neighbouring cells can lie side by side."""
         m, last = machine.current(), walk.axes[-1]
-        taps = math.prod(axis.window.size / axis.spacing for axis in walk.axes)
-        outer = taps * walk.depth * ceil_div(walk.width, m.lanes)
-        # Adding up the lanes of a sum takes about as long as five products.
-        inner = walk.width * (taps * ceil_div(walk.depth, m.lanes) + 5)
-        if 1.2 * inner < outer:
+        if products_per_target(walk, along_depth=True) < products_per_target(walk, False):
             return cls(walk, True, False, even_piece(walk.width, m.registers // 8))
         is_short = walk.depth < _SHALLOW and walk.depth * last.most_taps <= LONGEST_SUM
         joined = contiguous and is_short and last.cell_step == 1

@@ -1,7 +1,6 @@
 """The generated kernels, as lowerings."""
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -13,8 +12,8 @@ from jops.codegen import machine
 from jops.kernels import channelwise, direct, winograd
 from jops.kernels.walk import Walk
 from jops.lowerings import native
-from jops.lowerings.conv.problem import Lowering, Problem
-from jops.lowerings.conv.weights import swap_channels
+from jops.lowerings.conv.problem import Lowering, Problem, bias_grad
+from jops.lowerings.conv.weights import adjoint_kernel, swap_channels
 from jops.shapes.geometry import ConvPass
 
 
@@ -36,7 +35,20 @@ def _run(
     return native.run(algorithm.write_across, (plan, bias is not None), a, b, bias)
 
 
+def _adjoint(problem: Problem) -> Walk | None:
+    """The walk from `y` to `x`, if its kernel gradient fills vectors far better."""
+    if any(window.stride > 1 for window in problem.geometry.windows):
+        return None
+    walks = walk_of(problem), Walk(problem.as_forward().geometry)
+    own, adjoint = (direct.cycles(walk, may_go_along_depth=False) for walk in walks)
+    return walks[1] if 1.25 * adjoint < own else None
+
+
 def _direct(a: jax.Array, b: jax.Array, problem: Problem, bias: Any = None) -> list[jax.Array]:
+    if problem.conv_pass is ConvPass.KERNEL_GRAD and (adjoint := _adjoint(problem)):
+        (dw,) = _run(direct, adjoint, problem, b, a, None)
+        dw = adjoint_kernel(dw, adjoint.groups)
+        return [dw] if bias is None else [dw, bias_grad(b, problem.geometry)]
     return _run(direct, walk_of(problem), problem, a, b, bias)
 
 
@@ -96,19 +108,25 @@ CHANNELWISE = _lowering(
 )
 
 
-def pick(problem: Problem) -> Lowering:
-    walk, lanes = walk_of(problem), machine.current().lanes
-    is_depthwise = walk.groups > 1 and walk.depth == 1
+def _suits_channelwise(walk: Walk) -> bool:
+    """Whether the target's groups are too narrow to fill a vector each."""
+    lanes, terms = machine.current().lanes, walk.most_taps * walk.depth
+    if walk.depth == 1 and (walk.groups > 1 or walk.width <= lanes):
+        return True
     # With many source channels, a narrow target is better off with those in the lanes.
-    is_narrow = walk.width <= lanes // 2 and walk.depth <= (
-        2 * lanes if walk.groups > 1 else lanes // 2
-    )
-    is_narrow &= walk.most_taps * walk.depth <= 1024
-    if (is_depthwise or is_narrow) and not CHANNELWISE.refusal(problem):
+    is_shallow = walk.depth <= (2 * lanes if walk.groups > 1 else lanes // 2)
+    is_narrow = walk.width <= lanes // (2 if terms <= 128 else 4) and terms <= 1024
+    return is_shallow and is_narrow
+
+
+def pick(problem: Problem) -> Lowering:
+    walk = walk_of(problem)
+    if _suits_channelwise(walk) and not CHANNELWISE.refusal(problem):
         return CHANNELWISE
-    if not WINOGRAD.refusal(problem):
-        tiling = winograd.cheapest(walk)
-        products = problem.geometry.products / walk.width * math.ceil(walk.width / lanes) / 2
-        if tiling and 1.15 * tiling.cycles() < products:
-            return WINOGRAD
-    return DIRECT
+    tiling = None if WINOGRAD.refusal(problem) else winograd.cheapest(walk)
+    if problem.conv_pass is ConvPass.KERNEL_GRAD:
+        summing = direct.cycles(_adjoint(problem) or walk, may_go_along_depth=False)
+    else:
+        summing = direct.cycles(walk)
+    # Direct sums compile sooner and round less, so they win a close race.
+    return WINOGRAD if tiling and 1.15 * tiling.cycles() < summing else DIRECT

@@ -85,3 +85,7 @@ class Lowering:
 
 def widened(problem: Problem, *operands: jax.Array) -> list[jax.Array]:
     return [each.astype(problem.geometry.sum_dtype) for each in operands]
+
+
+def bias_grad(dy: jax.Array, g: ConvGeometry) -> jax.Array:
+    return dy.sum(range(dy.ndim - 1), g.sum_dtype)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jops.lowerings.conv import depthwise, fft, kernels, patches, planar, xla
 from jops.lowerings.conv.epilogue import Epilogue
-from jops.lowerings.conv.problem import Lowering, Problem
+from jops.lowerings.conv.problem import Lowering, Problem, bias_grad
 from jops.lowerings.target import Target
 from jops.shapes.arguments import choice
 from jops.shapes.dtypes import is_inexact
@@ -81,7 +81,3 @@ def parameter_grads(
         return [run(problem, forced, Epilogue(), (x, dy)), bias_grad(dy, problem.geometry)]
     dw, dbias = together(x, dy, problem)
     return [dw.astype(problem.out_dtype), dbias]
-
-
-def bias_grad(dy: jax.Array, g: ConvGeometry) -> jax.Array:
-    return dy.sum(range(dy.ndim - 1), g.sum_dtype)
