@@ -117,10 +117,7 @@ def _is(size: Index, number: object) -> bool:
 
 
 class Patch:
-    """With no `pitch`, the floats from one cell to the next, it reads the source in place.
-
-    With several `copies`, each line has an axis of them before that of its cells.
-    """
+    """With no `pitch`, the floats from one cell to the next, it reads the source in place."""
 
     def __init__(
         self,
@@ -129,17 +126,11 @@ class Patch:
         box: Shape,
         pitch: int | None,
         spare: Sequence[int | None] | None = None,
-        copies: int = 1,
     ) -> None:
         each = zip(axes, box[1:], spare or [None] * len(axes), strict=True)
         self.spans = [Span(axis, n, pitch is not None, more) for axis, n, more in each]
         self.shape = (box[0], *(span.size for span in self.spans))
-        self._memory = None
-        if pitch is not None:
-            *lines, cells = self.shape
-            # A store that copies several channels at once may run past the last cell.
-            cells += ceil_div(machine.current().lanes, pitch) * bool(spare)
-            self._memory = kernel.scratch((*lines, *[copies] * (copies > 1), cells, pitch))
+        self._memory = None if pitch is None else kernel.scratch((*self.shape, pitch))
 
     def read(self, source: View, box: Box, copy: CopyLine = copy_line) -> View:
         """`(samples, *cells, channels)` of the source gives the same of the patch."""
@@ -162,16 +153,12 @@ class Patch:
                 for _ in when(high > low):
                     copy(
                         source[sample, *cells].narrow(0, first + low * step, high - low, step),
-                        line[..., place + low : place + high, :],
+                        line[place + low : place + high],
                         (sample, *index, place + low),
                     )
                 for side in loop(2):
                     start, stop = select(side < 1, 0, high), select(side < 1, low, count)
-                    fill(
-                        line[..., place + start : place + stop, :].merge(
-                            line.ndim - 2, line.ndim
-                        )
-                    )
+                    fill(line[place + start : place + stop].merge(0, 2))
         return self._memory[: box.sizes[0], ..., : source.shape[-1]]
 
     def windows(self, cells: View, counts: Sequence[Index], phase: Sequence[Index]) -> View:

@@ -165,6 +165,15 @@ class Walk:
         return math.prod(axis.most_taps for axis in self.axes)
 
     @property
+    def mean_taps(self) -> float:
+        return math.prod(axis.window.size / axis.spacing for axis in self.axes)
+
+    @property
+    def traffic(self) -> float:
+        """The cycles to read the source and write the target."""
+        return (math.prod(self.source_shape) + math.prod(self.target_shape)) / 4
+
+    @property
     def source_shape(self) -> Shape:
         return self.geometry.shape("y" if self.transposed else "x")
 

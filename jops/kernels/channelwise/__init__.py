@@ -2,6 +2,7 @@
 
 from jops.kernels.channelwise.across import write_across
 from jops.kernels.channelwise.kernel_grad import write_kernel_grad
-from jops.kernels.channelwise.layout import pack_for, refusal
+from jops.kernels.channelwise.lanes import Lanes
+from jops.kernels.channelwise.layout import refusal
 
-__all__ = ["pack_for", "refusal", "write_across", "write_kernel_grad"]
+__all__ = ["Lanes", "refusal", "write_across", "write_kernel_grad"]

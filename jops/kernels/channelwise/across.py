@@ -31,8 +31,8 @@ def write_across(walk: Walk, has_bias: bool) -> Program:
         for row, tile in layout.rows(
             source, some, target, layout.boxes[number], (first, count)
         ):
-            for start, width, _ in layout.vectors(count):
-                here = Row(*(view.narrow(-1, start, pack * width) for view in row))
+            for start, _ in layout.vectors(count):
+                here, width = layout.from_channel(row, start), layout.lanes.channels
                 sums = _sums(layout, here, tile, totals)
                 slots = layout.lines.slots(tile)
                 for n in sorted({n for _, n in slots}, reverse=True):
@@ -55,7 +55,7 @@ def _sums(layout: Layout, row: Row, tile: LineTile, totals: View | None) -> list
             cells = row.cells[line, span.index(0, first) - span.index(0, 0) :]
             weights = [row.weights[line, first:][tap].load() for tap in range(count)]
             for index, readers in lines.reads(span, tile, count).items():
-                cell = cells[index].load()
+                cell = layout.lanes.load(cells[index], lines.pack)
                 for slot, tap in readers:
                     sums.add_product(slot, 0, cell, weights[tap])
             if totals:

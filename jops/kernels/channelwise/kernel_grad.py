@@ -29,8 +29,9 @@ def write_kernel_grad(walk: Walk, has_bias: bool) -> Program:
     outputs = [kernel.output((*terms, pack * layout.channels)) for terms in shapes]
     sums = [PartialSums(kernel, each, parts, layout.boxes.count) for each in outputs]
     # Each vector has a place of its own, so that a last one may overlap the one before.
+    step = layout.lanes.channels
     of_box = [
-        kernel.scratch((*terms, ceil_div(layout.widest, lanes) * lanes)) for terms in shapes
+        kernel.scratch((*terms, ceil_div(layout.widest, step), lanes)) for terms in shapes
     ]
 
     for part, block in kernel.parallel(parts, layout.blocks):
@@ -41,19 +42,19 @@ def write_kernel_grad(walk: Walk, has_bias: bool) -> Program:
         for number in loop(*sums[0].boxes(part)):
             for each in of_box:
                 fill(each)
-            for row, tile in layout.rows(x, of_box[0], dy, layout.boxes[number], channels):
-                for start, width, repeated in layout.vectors(count):
-                    targets, cells = (view.narrow(-1, start, pack * width) for view in row[:2])
-                    dw, *bias = (
-                        v.narrow(-1, start + repeated, lanes)
-                        for v in (row.weights, *of_box[1:])
+            dw = of_box[0].merge(walk.rank + 1, walk.rank + 3)
+            for row, tile in layout.rows(x, dw, dy, layout.boxes[number], channels):
+                for start, repeated in layout.vectors(count):
+                    place = (start + repeated) // step
+                    here = layout.from_channel(row, start)._replace(
+                        weights=row.weights.narrow(-1, place * lanes, lanes)
                     )
-                    _add_tile(layout, Row(targets, cells, dw), tile, width, bias)
+                    _add_tile(layout, here, tile, [bias[place] for bias in of_box[1:]])
             for source, target in zip(of_box, of_part, strict=True):
-                for index in grid(source.shape[:-1]):
-                    for start, width, repeated in layout.vectors(count):
-                        vector = source[index].narrow(0, start + repeated, lanes).load()
-                        target[index].narrow(0, start, pack * width).add(
+                for index in grid(target.shape[:-1]):
+                    for start, repeated in layout.vectors(count):
+                        vector = source[*index, (start + repeated) // step].load()
+                        target[index].narrow(0, start, pack * step).add(
                             _without(vector, repeated)
                         )
     for total in sums:
@@ -69,9 +70,9 @@ def _without(vector: Index, lanes: Index) -> Index:
     return select(numbers < lanes.astype(INT32), 0, vector)
 
 
-def _add_tile(layout: Layout, row: Row, tile: LineTile, width: int, biases: list[View]) -> None:
+def _add_tile(layout: Layout, row: Row, tile: LineTile, biases: list[View]) -> None:
     lines, span = layout.lines, layout.span
-    slots = lines.slots(tile)
+    slots, width = lines.slots(tile), layout.lanes.channels
     dy = [row.target[target, : count * width].load() for target, count in slots]
     for bias in biases:
         bias.add(functools.reduce(Value.__add__, dy))
@@ -83,9 +84,9 @@ def _add_tile(layout: Layout, row: Row, tile: LineTile, width: int, biases: list
             )
             for index, readers in lines.reads(span, tile, count).items():
                 # A slot that is not full must not meet the cells of targets that are not there.
-                sizes = {slots[slot][1] * width for slot, _ in readers}
-                loaded = {size: cells[index, :size].load() for size in sorted(sizes)}
+                sizes = sorted({slots[slot][1] for slot, _ in readers})
+                loaded = {size: layout.lanes.load(cells[index], size) for size in sizes}
                 for slot, tap in readers:
-                    sums.add_product(tap, 0, loaded[slots[slot][1] * width], dy[slot])
+                    sums.add_product(tap, 0, loaded[slots[slot][1]], dy[slot])
             for tap, (total,) in enumerate(sums.values()):
                 row.weights[line, first:][tap].add(total)

@@ -1,8 +1,4 @@
-"""How a channelwise kernel lays channels in lanes, and reads its source.
-
-A lane holds one channel of the target. If a group has several, the patch has a copy of each
-of the group's source channels for each of them, and those copies count as further taps.
-"""
+"""How a channelwise kernel cuts its work into blocks of channels, boxes and tiles."""
 
 import functools
 import math
@@ -12,11 +8,12 @@ from typing import NamedTuple
 from jops.codegen import machine
 from jops.codegen.control import grid, loop
 from jops.codegen.kernel import Kernel, workers_for
-from jops.codegen.values import Index, maximum, minimum, select, splat
+from jops.codegen.values import Index, maximum, minimum, select
 from jops.codegen.views import View
 from jops.kernels.boxes import CACHE, Box, Boxes, even_piece, items_for
+from jops.kernels.channelwise.lanes import Lanes
 from jops.kernels.channelwise.lines import Lines, LineTile, longest_spacing
-from jops.kernels.patch import Patch, cells_in, copy_line, copying_cost
+from jops.kernels.patch import Patch, cells_in, copying_cost
 from jops.kernels.walk import Walk
 from jops.shapes.sizes import ceil_div
 
@@ -27,14 +24,6 @@ def refusal(walk: Walk) -> str | None:
     if walk.axes[-1].spacing > longest_spacing():
         return "its last stride is too long"
     return None
-
-
-def pack_for(walk: Walk) -> int:
-    """How many neighbouring targets one vector holds."""
-    last = walk.axes[-1]
-    if last.window.stride > 1 or last.window.dilation > 64:
-        return 1
-    return max(min(machine.current().lanes // walk.target_shape[-1], last.targets), 1)
 
 
 class Row(NamedTuple):
@@ -50,39 +39,26 @@ class Row(NamedTuple):
 
 class Layout:
     def __init__(self, name: str, walk: Walk) -> None:
-        self.walk, lanes = walk, machine.current().lanes
-        self.lines, self.channels = Lines(walk.axes[-1], pack_for(walk)), walk.target_shape[-1]
+        self.walk, self.lanes, self.channels = walk, Lanes(walk), walk.target_shape[-1]
+        self.lines, step = Lines(walk.axes[-1], self.lanes.pack), self.lanes.channels
         self.terms = math.prod(walk.geometry.taps) * walk.depth
-        vectors = math.prod(walk.grid) * ceil_div(self.channels, lanes) / self.lines.pack
-        floats = math.prod(walk.source_shape) + math.prod(walk.target_shape)
-        cycles = vectors * self.terms / 2 + floats / 4
+        cycles = self.lanes.cycles()
         self.kernel = Kernel(name, workers_for(cycles))
 
-        self._repeats = walk.depth * walk.width > 1
         is_packed = self.lines.pack > 1
-        self.in_place = self.lines.can_read_in_place and not self._repeats and not is_packed
+        self.in_place = self.lines.can_read_in_place and not is_packed
         # The weights of a block, and the cells of a tile, stay in the nearest cache.
         most = CACHE // 32 // self.terms if not self.in_place else CACHE // 8 // self.terms
-        unit = (
-            math.lcm(lanes, walk.width)
-            if walk.width <= 4 or lanes % walk.width == 0
-            else walk.width * ceil_div(2 * lanes, walk.width)
-        )
-        self._block = even_piece(self.channels, most, unit)
-        self.blocks = max((self.channels - lanes) // self._block + 1, 1)
+        self._block = even_piece(self.channels, most, step)
+        self.blocks = max((self.channels - step) // self._block + 1, 1)
         self.widest = max(self._block, self.channels - (self.blocks - 1) * self._block)
+        self._deepest = self.widest // walk.width * walk.depth
         self.boxes = self._boxes(ceil_div(items_for(cycles, self.kernel.workers), self.blocks))
 
-        pitch = self.channels if is_packed else ceil_div(self.widest, lanes) * lanes
+        unit = 1 if is_packed else machine.current().lanes
+        pitch = None if self.in_place else ceil_div(self._deepest, unit) * unit
         spare = [*[None] * (walk.rank - 1), self.lines.pack - 1 or None]
-        self._patch = Patch(
-            self.kernel,
-            walk.axes,
-            self.boxes.shape,
-            None if self.in_place else pitch,
-            spare,
-            walk.depth,
-        )
+        self._patch = Patch(self.kernel, walk.axes, self.boxes.shape, pitch, spare)
         self.span = self._patch.spans[-1]
         self._tables = [
             self.kernel.table(self.terms // walk.geometry.taps[-1]) for _ in range(2)
@@ -93,7 +69,7 @@ class Layout:
         phases = math.prod(walk.phases[:-1])
 
         def suits(boxes: Boxes) -> bool:
-            floats = cells_in(walk.axes, boxes.shape) * self.widest * walk.depth
+            floats = cells_in(walk.axes, boxes.shape) * self._deepest
             fits = self.in_place or floats <= CACHE // 4 or boxes.size <= 16 * tile
             return fits and boxes.count >= items and boxes.size * phases <= _MOST_TILES * tile
 
@@ -115,10 +91,8 @@ class Layout:
         source = source.narrow(
             -1, first // walk.width * walk.depth, count // walk.width * walk.depth
         )
-        copy = functools.partial(_copy_repeating, walk) if self._repeats else copy_line
-        cells = self._patch.read(source, box, copy)
-        if walk.depth == 1:
-            cells = cells.unfold(-2, (1, 0), (cells.shape[-2], 1))
+        cells = self._patch.read(source, box).unfold(-1, (walk.depth, 1), (source.shape[-1], 1))
+        cells = cells.transpose(*range(walk.rank), -2)
         weights = weights.transpose(*range(walk.rank - 1), -2)
         target = target.narrow(0, box.starts[0], box.sizes[0]).narrow(-1, first, count)
         outer, starts = walk.axes[:-1], box.starts[1:-1]
@@ -153,29 +127,21 @@ class Layout:
             0, rank, self._tables[1]
         )
 
-    def vectors(self, count: Index) -> Iterator[tuple[Index, int, Index]]:
-        """Each one's first channel, its channels, and how many of those the one before had."""
-        lanes = machine.current().lanes
-        if self.channels <= lanes:
-            yield 0, self.channels, 0
+    def vectors(self, count: Index) -> Iterator[tuple[Index, Index]]:
+        """Each one's first channel, and how many of its channels the one before had."""
+        step = self.lanes.channels
+        if self.channels == step:
+            yield 0, 0
             return
-        is_whole = self.channels % lanes == 0 and self._block % lanes == 0
-        for start in loop(0, count, lanes):
-            repeated = 0 if is_whole else maximum(start + lanes - count, 0)
-            yield start - repeated, lanes, repeated
+        for start in loop(0, count, step):
+            repeated = 0 if self.channels % step == 0 else maximum(start + step - count, 0)
+            yield start - repeated, repeated
 
-
-def _copy_repeating(walk: Walk, source: View, target: View, _: object) -> None:
-    """`(cells, groups * depth) -> (depth, cells, groups * width)`.
-
-    Each store may run on into the next group, which then overwrites it.
-    """
-    target = target if walk.depth > 1 else target[None]
-    lanes = min(1 << (walk.width - 1).bit_length(), machine.current().lanes)
-    source = source.split(1, walk.depth)
-    for cell in loop(source.shape[0]):
-        for group in loop(source.shape[1]):
-            values, places = source[cell, group], target[:, cell, group * walk.width :]
-            for i in range(walk.depth) if walk.depth <= lanes + 4 else loop(walk.depth):
-                for start in loop(0, walk.width, lanes):
-                    places[i].narrow(0, start, lanes).store(splat(values[i].get(), lanes))
+    def from_channel(self, row: Row, start: Index) -> Row:
+        """Only the vector of channels from `start`."""
+        count, walk = self.lanes.pack * self.lanes.channels, self.walk
+        return Row(
+            row.target.narrow(-1, start, count),
+            row.cells[..., start // walk.width * walk.depth :],
+            row.weights.narrow(-1, start, count),
+        )

@@ -19,9 +19,8 @@ _MOST_REPACKINGS = 4
 
 def cycles(walk: Walk, may_go_along_depth: bool = True) -> float:
     """Two vectors of products a cycle, and the traffic of the arrays."""
-    floats = math.prod(walk.source_shape) + math.prod(walk.target_shape)
     products = min(products_per_target(walk, each) for each in (False, may_go_along_depth))
-    return math.prod(walk.target_shape) / walk.width * products / 2 + floats / 4
+    return math.prod(walk.target_shape) / walk.width * products / 2 + walk.traffic
 
 
 def _shares(walk: Walk, blocking: Blocking, items: int) -> tuple[Boxes, int]:

@@ -31,8 +31,7 @@ _SHALLOW = 32
 
 def products_per_target(walk: Walk, along_depth: bool) -> float:
     """The time for one group of one target, in products of vectors."""
-    lanes = machine.current().lanes
-    taps = math.prod(axis.window.size / axis.spacing for axis in walk.axes)
+    lanes, taps = machine.current().lanes, walk.mean_taps
     if along_depth:
         # Adding up the lanes of a sum takes about as long as five products.
         return 1.2 * walk.width * (taps * ceil_div(walk.depth, lanes) + 5)

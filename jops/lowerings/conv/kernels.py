@@ -1,6 +1,7 @@
 """The generated kernels, as lowerings."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +9,6 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jops.codegen import machine
 from jops.kernels import channelwise, direct, winograd
 from jops.kernels.walk import Walk
 from jops.lowerings import native
@@ -75,7 +75,9 @@ def _channelwise(
     a: jax.Array, b: jax.Array, problem: Problem, bias: Any = None
 ) -> list[jax.Array]:
     walk = walk_of(problem)
-    pack = channelwise.pack_for(walk)
+    if not channelwise.Lanes(walk).groups:
+        return _direct(a, b, problem, bias)  # One group fills a vector.
+    pack = channelwise.Lanes(walk).pack
     if problem.conv_pass is ConvPass.KERNEL_GRAD:
         results = _run(channelwise, walk, problem, a, b, bias)
         return [each.reshape(*each.shape[:-1], pack, -1).sum(-2) for each in results]
@@ -108,25 +110,19 @@ CHANNELWISE = _lowering(
 )
 
 
-def _suits_channelwise(walk: Walk) -> bool:
-    """Whether the target's groups are too narrow to fill a vector each."""
-    lanes, terms = machine.current().lanes, walk.most_taps * walk.depth
-    if walk.depth == 1 and (walk.groups > 1 or walk.width <= lanes):
-        return True
-    # With many source channels, a narrow target is better off with those in the lanes.
-    is_shallow = walk.depth <= (2 * lanes if walk.groups > 1 else lanes // 2)
-    is_narrow = walk.width <= lanes // (2 if terms <= 128 else 4) and terms <= 1024
-    return is_shallow and is_narrow
-
-
 def pick(problem: Problem) -> Lowering:
+    """The kernel that has the least to do."""
     walk = walk_of(problem)
-    if _suits_channelwise(walk) and not CHANNELWISE.refusal(problem):
-        return CHANNELWISE
-    tiling = None if WINOGRAD.refusal(problem) else winograd.cheapest(walk)
     if problem.conv_pass is ConvPass.KERNEL_GRAD:
-        summing = direct.cycles(_adjoint(problem) or walk, may_go_along_depth=False)
+        options = [(direct.cycles(_adjoint(problem) or walk, may_go_along_depth=False), DIRECT)]
     else:
-        summing = direct.cycles(walk)
-    # Direct sums compile sooner and round less, so they win a close race.
-    return WINOGRAD if tiling and 1.15 * tiling.cycles() < summing else DIRECT
+        options = [(direct.cycles(walk), DIRECT)]
+    # A channelwise kernel loads each weight for few products, so they must be in the cache.
+    terms = math.prod(problem.geometry.taps) * walk.depth
+    is_shallow = walk.depth == 1 or (walk.depth * walk.axes[-1].spacing <= 32 and terms <= 1024)
+    if is_shallow and channelwise.Lanes(walk).groups and not CHANNELWISE.refusal(problem):
+        options.append((channelwise.Lanes(walk).cycles(), CHANNELWISE))
+    if not WINOGRAD.refusal(problem) and (tiling := winograd.cheapest(walk)):
+        # The others compile sooner and round less, so they win a close race.
+        options.append((1.15 * tiling.cycles(), WINOGRAD))
+    return min(options, key=lambda option: option[0])[1]
