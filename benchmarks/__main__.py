@@ -1,16 +1,25 @@
 """Times jops, stock JAX and PyTorch in one run, and checks that their results agree."""
 
 import argparse
+import dataclasses
 import os
 import pathlib
 import sys
 
-SUITES = ("common", "real", "random", "long", "networks", "interfaces")
+from jops.codegen import machine
+
+SUITES = ("common", "real", "random", "long", "networks", "interfaces", "exports")
 # glibc otherwise returns large buffers to the kernel, and faults them in on each call.
 KEEP_MEMORY = {
     "MALLOC_TRIM_THRESHOLD_": str(2**33),
     "MALLOC_MMAP_MAX_": "0",
     "MALLOC_ARENA_MAX": "1",
+}
+HOLD_TO_AVX2 = {
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "XLA_FLAGS": "--xla_cpu_max_isa=AVX2",
 }
 
 
@@ -22,13 +31,20 @@ def main() -> None:
     parser.add_argument("--only", default="", help="run only the cases whose names have this")
     parser.add_argument("--seed", type=int, default=0, help="of the random layers")
     parser.add_argument("--allocator", choices=("keep", "default"), default="keep")
+    parser.add_argument("--avx2", action="store_true", help="use no wider vectors than those")
     parser.add_argument("--chart", type=pathlib.Path, help="a picture to write")
     options = parser.parse_args()
     if unknown := set(options.suites) - set(SUITES):
         parser.error(f"unknown suite: {min(unknown)}")
-    if options.allocator == "keep" and not KEEP_MEMORY.items() <= os.environ.items():
-        os.execve(sys.executable, sys.orig_argv, os.environ | KEEP_MEMORY)
-    run(options)
+    settings = KEEP_MEMORY if options.allocator == "keep" else {}
+    settings = settings | (HOLD_TO_AVX2 if options.avx2 else {})
+    if not settings.items() <= os.environ.items():
+        os.execve(sys.executable, sys.orig_argv, os.environ | settings)
+    target = machine.host()
+    if options.avx2:
+        target = dataclasses.replace(target, cpu="skylake", features="", lanes=8, registers=16)
+    with machine.writing_for(target):
+        run(options)
 
 
 def run(options: argparse.Namespace) -> None:
@@ -36,7 +52,7 @@ def run(options: argparse.Namespace) -> None:
     import jax
     import torch
 
-    from benchmarks import catalog, interfaces, networks, report, suites
+    from benchmarks import catalog, exports, interfaces, networks, report, suites
 
     if jax.default_backend() == "gpu":
         jax.config.update("jax_default_matmul_precision", "highest")
@@ -52,11 +68,14 @@ def run(options: argparse.Namespace) -> None:
         "random": layers(catalog.random_layers(options.seed)),
         "long": layers(catalog.LONG_KERNELS),
         "networks": suites.of_networks(n for n in networks.NETWORKS if options.only in n),
+        "exports": exports.results(options.only),
         "interfaces": (result for race in races for result in race()),
     }
     print(
         f"jax {jax.__version__}, PyTorch {torch.__version__}, {jax.default_backend()}, "
         f"{os.cpu_count()} cores, allocator: {options.allocator}, seed: {options.seed}"
+        + ", held to AVX2"
+        * options.avx2
     )
     finished: dict[str, list] = {name: [] for name in options.suites or SUITES}
     for name, so_far in finished.items():
@@ -65,6 +84,9 @@ def run(options: argparse.Namespace) -> None:
             so_far.append(result)
             print(report.line(result), flush=True)
         print(report.means(so_far))
+    untuned = [*finished.get("real", ()), *finished.get("random", ())]
+    if untuned:
+        print(f"\n## real and random, by family\n\n{report.families(untuned)}")
     if options.chart:
         report.chart(finished, options.chart)
 

@@ -4,7 +4,6 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import flax.linen
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,10 +11,9 @@ import torch
 import torch.nn.functional as F
 from jax import lax
 
-import jops.linen
+import jops
 from benchmarks import layers, quantized, timing
 from benchmarks.layers import Layer, channels_first, training_step
-from benchmarks.networks import NETWORKS
 from benchmarks.suites import Result, forward_and_training, raced
 from jops.compat import torch as torch_frontend
 
@@ -39,9 +37,10 @@ def _cotangent(function: Callable[..., Any], *operands: Any) -> jax.Array:
     return layers.random_like_result(np.random.default_rng(1), function, *operands)
 
 
-def _as_torch_orders(contender: timing.Contender) -> timing.Contender:
-    contender.to_numpy = lambda results: [each.detach().cpu().numpy() for each in results]
-    return contender
+def _as_torch_orders(contenders: dict[str, timing.Contender]) -> dict[str, timing.Contender]:
+    for contender in contenders.values():
+        contender.to_numpy = lambda results: [each.detach().cpu().numpy() for each in results]
+    return contenders
 
 
 def channels_first_layers() -> Iterator[Result]:
@@ -57,9 +56,7 @@ def channels_first_layers() -> Iterator[Result]:
             k: timing.compiled(training_step(f), channels_first(dy), *operands)
             for k, f in functions.items()
         }
-        contenders["torch"] = _as_torch_orders(
-            layers.torch_contenders(layer.torch, last, dy)["torch 0"]
-        )
+        contenders |= _as_torch_orders(layers.torch_contenders(layer.torch, last, dy))
         yield raced(f"channels first, {layer.name}", "training", contenders)
 
 
@@ -87,22 +84,21 @@ def per_example_gradients() -> Iterator[Result]:
         return jax.vmap(each(jax.vjp, function, w))(x, dy)
 
     for layer in LAYERS[:3]:
-        x, w = _operands(layer)
+        x, w, _ = _operands(layer)
         dy = _cotangent(layer.jops, x, w)
 
         contenders = {
             k: timing.compiled(functools.partial(in_jax, f), x, dy, w)
             for k, f in {"jops": layer.jops, "stock": layer.stock}.items()
         }
-        mapped = torch.func.vmap(
-            each(torch.func.vjp, layer.torch, layers.to_torch(w, True, False))
-        )
-        contenders["torch"] = timing.Contender(
-            functools.partial(
-                mapped, layers.to_torch(x, False, False), layers.to_torch(dy, False, False)
-            ),
-            lambda grads: [np.stack([layers.from_torch(g, True) for g in grads])],
-        )
+        for last in (False, True):
+            mapped = torch.func.vmap(
+                each(torch.func.vjp, layer.torch, layers.to_torch(w, True, last))
+            )
+            contenders[f"torch {last}"] = timing.Contender(
+                functools.partial(mapped, *(layers.to_torch(a, False, last) for a in (x, dy))),
+                lambda grads: [np.stack([layers.from_torch(g, True) for g in grads])],
+            )
         yield raced(f"per-example gradients, {layer.name}", "training", contenders)
 
 
@@ -121,13 +117,14 @@ def inside_scan() -> Iterator[Result]:
             f"scan, {layer.name}",
             functions,
             functools.partial(looped, layer.torch),
-            _operands(layer),
+            _operands(layer)[:2],
         )
 
 
 def bfloat16() -> Iterator[Result]:
     for layer in LAYERS[:3]:
-        operands = [x.astype(jnp.bfloat16) for x in _operands(layer)]
+        # Stock JAX sums a bias's gradient in 16 bits, so its numbers would not agree.
+        operands = [x.astype(jnp.bfloat16) for x in _operands(layer)[:2]]
         functions = {"jops": layer.jops, "stock": layer.stock}
         yield from forward_and_training(
             f"bfloat16, {layer.name}", functions, layer.torch, operands, 2e-2
@@ -170,6 +167,8 @@ def frontend() -> Iterator[Result]:
 
     def mobile(F: Any, x: Any, widen: Any, mix: Any, narrow: Any) -> Any:
         def norm(y: Any) -> Any:
+            if isinstance(y, torch.Tensor):
+                return F.batch_norm(y, None, None, training=True, eps=1e-12)
             centred = y - y.mean((0, 2, 3))[:, None, None]
             return centred * (centred * centred).mean((0, 2, 3))[:, None, None] ** -0.5
 
@@ -183,7 +182,7 @@ def frontend() -> Iterator[Result]:
     arrays = [jnp.asarray(rng.standard_normal(shape, np.float32)) for shape in shapes]
     # A ReLU that rounds the other way changes a whole path of the gradient.
     for name, block, last, tolerance in (
-        ("three ops", pooled, _operands(LAYERS[0]), 1e-4),
+        ("three ops", pooled, _operands(LAYERS[0])[:2], 1e-4),
         ("three mobile blocks", mobile, arrays, 1e-2),
     ):
         operands = [channels_first(x, i > 0) for i, x in enumerate(last)]
@@ -192,31 +191,12 @@ def frontend() -> Iterator[Result]:
         in_torch = layers.torch_contenders(
             functools.partial(block, F), last, jnp.moveaxis(dy, 1, -1)
         )
-        contenders = {
-            "jops": timing.compiled(training_step(ours), dy, *operands),
-            "torch": _as_torch_orders(in_torch["torch 0"]),
-        }
+        contenders = {"jops": timing.compiled(training_step(ours), dy, *operands)}
+        contenders |= _as_torch_orders(in_torch)
         yield raced(f"PyTorch frontend, {name}", "training", contenders, tolerance)
-
-
-def exported() -> Iterator[Result]:
-    network = NETWORKS["mobile"]
-    x = jnp.asarray(np.random.default_rng(0).standard_normal(network.shape, np.float32))
-    stock, ours = (network.module(each, False) for each in (flax.linen, jops.linen))
-    variables = jax.jit(stock.init)(jax.random.key(0), x)
-    spec = jax.ShapeDtypeStruct((*jax.export.symbolic_shape("b"), *x.shape[1:]), x.dtype)
-
-    def shipped(module: Any) -> timing.Contender:
-        function = jax.jit(functools.partial(module.apply, variables))
-        data = jax.export.export(function, platforms=["cpu", "cuda", "tpu"])(spec).serialize()
-        return timing.compiled(jax.export.deserialize(data).call, x)
-
-    contenders = {"jops": shipped(ours), "stock": shipped(stock)}
-    contenders["unexported"] = timing.compiled(functools.partial(ours.apply, variables), x)
-    yield raced("exported mobile network", "forward", contenders)
 
 
 RACES = (
     *(channels_first_layers, eager_calls, per_example_gradients, inside_scan),
-    *(bfloat16, int8, other_pools, frontend, exported),
+    *(bfloat16, int8, other_pools, frontend),
 )

@@ -47,6 +47,18 @@ class Layer:
     def is_pool(self) -> bool:
         return self.kind in ("max", "avg")
 
+    @property
+    def family(self) -> str:
+        if self.kind != "conv":
+            return f"{self.kind} pool" if self.is_pool else self.kind
+        if self.groups > 1:
+            return "depthwise" if self.groups == self.shape[-1] else "grouped"
+        if self.shape[-1] <= 4:
+            return "stem"
+        return (
+            "1x1" if max(self.taps) == 1 else "dense" if self.stride == 1 else "dense, strided"
+        )
+
     def operands(self, rng: np.random.Generator) -> list[jax.Array]:
         """The input and, for a convolution, a kernel as Keras stores it, and a bias."""
         shapes = [self.shape]

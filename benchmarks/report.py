@@ -1,5 +1,7 @@
 """Results as Markdown tables and as a chart."""
 
+import itertools
+import math
 import pathlib
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
@@ -53,10 +55,25 @@ def _mean(results: Iterable[Result], mode: str, peer: str) -> float | None:
 def means(results: Sequence[Result]) -> str:
     return "\n".join(
         f"| **geometric mean** | {mode} | | "
-        + " | ".join(f"**{_times(_mean(results, mode, peer))}**" for peer in _PEERS)
+        + " | ".join(_times(_mean(results, mode, peer)) for peer in _PEERS)
         + " | | | |"
-        for mode in ("forward", "training")
+        for mode in sorted({result.mode for result in results})
     )
+
+
+def families(results: Sequence[Result]) -> str:
+    """Geometric means, and in brackets the worst case."""
+    columns = list(itertools.product(("training", "forward"), reversed(_PEERS)))
+    titles = (f"{mode.capitalize()} vs {_PEERS[peer]}" for mode, peer in columns)
+    lines = [f"| Family | Cases | {' | '.join(titles)} |", "|---" + "|--:" * 5 + "|"]
+    for family in [*sorted({r.family for r in results}), "all"]:
+        some = [r for r in results if family in (r.family, "all")]
+        cells = [family, str(len(some) // 2)]
+        for mode, peer in columns:
+            worst = min(_speedup(r, peer) or math.inf for r in some if r.mode == mode)
+            cells.append(f"{_times(_mean(some, mode, peer))} ({_times(worst)})")
+        lines.append(f"| {' | '.join(cells)} |")
+    return "\n".join(lines)
 
 
 def chart(suites: Mapping[str, Sequence[Result]], path: pathlib.Path) -> None:
@@ -65,6 +82,8 @@ def chart(suites: Mapping[str, Sequence[Result]], path: pathlib.Path) -> None:
     for axis, (peer, title) in zip(axes, _PEERS.items(), strict=True):
         for row, results in enumerate(suites.values()):
             ratios = [x for r in results if r.mode == "training" and (x := _speedup(r, peer))]
+            if not ratios:
+                continue
             axis.plot(ratios, [row] * len(ratios), "o", color="tab:blue", alpha=0.35)
             axis.plot(
                 _mean(results, "training", peer), row, "k|", markersize=22, markeredgewidth=2

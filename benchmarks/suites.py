@@ -25,6 +25,7 @@ class Result:
     seconds: dict[str, float]
     compile_seconds: dict[str, float]
     temporary_bytes: dict[str, int]
+    family: str = ""
 
 
 def raced(
@@ -38,14 +39,11 @@ def raced(
         for label, each in sorted(contenders.items(), key=lambda item: -item[1].seconds)
     }
     measures = ("seconds", "compile_seconds", "temporary_bytes")
-    return Result(
-        name,
-        mode,
-        *(
-            {k: getattr(c, measure) for k, c in best.items() if getattr(c, measure) is not None}
-            for measure in measures
-        ),
+    seconds, compile_seconds, temporary_bytes = (
+        {k: getattr(c, measure) for k, c in best.items() if getattr(c, measure) is not None}
+        for measure in measures
     )
+    return Result(name, mode, seconds, compile_seconds, temporary_bytes)
 
 
 def forward_and_training(
@@ -71,7 +69,8 @@ def of_layers(catalog: Iterable[Layer]) -> Iterator[Result]:
     for layer in catalog:
         functions = {"jops": layer.jops, "stock": layer.stock}
         operands = layer.operands(np.random.default_rng(0))
-        yield from forward_and_training(layer.name, functions, layer.torch, operands)
+        for result in forward_and_training(layer.name, functions, layer.torch, operands):
+            yield dataclasses.replace(result, family=layer.family)
 
 
 def of_networks(names: Iterable[str]) -> Iterator[Result]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -107,6 +108,24 @@ def test_error_is_local(rng, layer, form):
     results = zip(step(layer, form)(x, w, dy), expected(x, w, dy, options), bounds, strict=True)
     for actual, exact, bound in results:
         assert (abs(actual - exact) <= 1e-5 * bound).all()
+
+
+@pytest.mark.parametrize("name", ["3x3", "5x5", "1-D"])
+def test_error_is_local_where_tiles_are_almost_too_uneven(rng, name):
+    layer = LAYERS[name]
+    (x, w, dy), options = layer.operands(rng), layer.options()
+    # Alike channels, with weights of a large sum or a few large ones, round worst.
+    for ratio, kernel in itertools.product((2, 5, 12, 30, 80), (w**7, w / 2 + 1)):
+        x, dy = (
+            np.broadcast_to(rng.choice([0.73, -0.73, ratio], (*a.shape[:-1], 1)), a.shape)
+            for a in (x, dy)
+        )
+        arrays = [a.astype(np.float32) for a in (x, kernel, dy)]
+        results = step(layer, "jit")(*arrays), expected(*arrays, options)
+        for actual, exact, bound in zip(
+            *results, oracle.conv_bounds(*arrays, **options), strict=True
+        ):
+            assert (abs(actual - exact) <= 1e-5 * bound).all()
 
 
 def test_16_bits_add_one_rounding(rng, layer):
