@@ -16,7 +16,7 @@ from jops.lowerings.fusion import unfused
 from jops.lowerings.taps import over_taps
 from jops.shapes.geometry import ConvGeometry
 from jops.shapes.layout import Shape
-from jops.shapes.sizes import ceil_div
+from jops.shapes.sizes import are_static, ceil_div
 from jops.shapes.window import Window
 
 _BLOCK_ELEMENTS = 2**21
@@ -25,7 +25,10 @@ _BLOCK_ELEMENTS = 2**21
 def _blocks(problem: Problem, sizes: Shape, cells_per_output: int = 1) -> Blocks:
     g, grid = problem.geometry, (problem.geometry.batch, *sizes)
     # Windows that do not overlap are no larger than their array.
-    if all(window.size <= window.stride for window in g.windows):
+    is_small = all(window.size <= window.stride for window in g.windows)
+    # A loop over a symbolic batch takes a sample at a time, which makes thin products.
+    is_small |= not are_static(g.batch) and all(w.size <= 2 * w.stride for w in g.windows)
+    if is_small:
         return Blocks(grid, grid)
     return problem.blocks(
         grid, cells_per_output * _BLOCK_ELEMENTS // (math.prod(g.taps) * g.in_channels)

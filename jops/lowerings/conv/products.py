@@ -20,6 +20,11 @@ def _is_thin(*sides: int) -> bool:
     return any(surely_less(n, _THIN) for n in sides)
 
 
+def is_short(terms: int, columns: int) -> bool:
+    """Whether XLA's own sum of so many terms is accurate."""
+    return surely_less(terms, _LONGEST_THIN_SUM if _is_thin(columns) else _LONGEST_SUM)
+
+
 def _in_pieces(x: jax.Array, axis: int, is_thin: bool, g: ConvGeometry) -> jax.Array:
     """Splits `axis` into pieces, and an axis within them."""
     depth, longest = x.shape[axis], _LONGEST_THIN_SUM if is_thin else _LONGEST_SUM

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from jops.lowerings.conv import depthwise, fft, kernels, patches, planar, xla
+from jops.lowerings.conv import depthwise, fft, kernels, patches, planar, products, xla
 from jops.lowerings.conv.epilogue import Epilogue
 from jops.lowerings.conv.problem import Lowering, Problem, bias_grad
 from jops.lowerings.target import Target
@@ -36,6 +37,14 @@ def _definition_fails(problem: Problem) -> bool:
     return beyond_cudnn or (g.groups > 1 and not target.one_device)
 
 
+def _definition_is_fast(problem: Problem) -> bool:
+    """On a CPU, no rewrite beats the forward pass along one axis."""
+    g = problem.geometry
+    is_plain = problem.conv_pass is ConvPass.FORWARD and g.rank == 1 and g.dtype == np.float32
+    is_short = products.is_short(g.taps[0] * g.group_in, g.group_out)
+    return is_plain and is_short and problem.target.one_device
+
+
 def pick(problem: Problem, forced: str | None = None) -> Lowering:
     g = problem.geometry
     if forced is not None:
@@ -52,6 +61,8 @@ def pick(problem: Problem, forced: str | None = None) -> Lowering:
         return xla.LOWERING
     if g.group_in == 1 and g.groups > 1 and g.group_out <= 4:
         return depthwise.LOWERING
+    if on_cpu and _definition_is_fast(problem):
+        return xla.LOWERING
     return planar.LOWERING if on_cpu and planar.suits(problem) else patches.LOWERING
 
 
