@@ -13,6 +13,7 @@ from jops.lowerings import cells
 from jops.lowerings.blocks import Block
 from jops.lowerings.conv import patches, xla
 from jops.lowerings.conv.problem import Lowering, Problem, by_forward, needs_fixed_kernel
+from jops.lowerings.conv.weights import adjoint_kernel
 from jops.lowerings.edges import resized
 from jops.lowerings.fusion import unfused
 from jops.shapes.geometry import ConvPass
@@ -20,13 +21,15 @@ from jops.shapes.sizes import surely_less
 from jops.shapes.window import Window
 
 _BLOCK_ELEMENTS = 2**21
+_NARROW, _FEWEST_TERMS = 64, 40
 
 
 def suits(problem: Problem) -> bool:
     g = problem.geometry
     if problem.conv_pass is ConvPass.KERNEL_GRAD or g.groups > 1 or math.prod(g.taps) == 1:
         return False
-    if problem.conv_pass is ConvPass.INPUT_GRAD and g.strided:
+    is_forward = problem.conv_pass is ConvPass.FORWARD
+    if math.prod(g.taps) * g.in_channels < _FEWEST_TERMS if is_forward else g.strided:
         return False
     return g.sum_dtype in (np.float32, np.float64) or g.dtype == np.int8
 
@@ -48,6 +51,9 @@ def _in_two_dimensions(x: jax.Array, w: jax.Array, problem: Problem) -> jax.Arra
         windows=windows,
         in_channels=x.shape[-1],
     )
+    if not g.strided and x.shape[-1] > 2 * g.out_channels and g.out_channels <= _NARROW:
+        # YNNPACK's convolution is slow for few outputs. One wide product gives every tap's.
+        return patches.input_grad(x, adjoint_kernel(w, 1), flat.as_forward())
     # XLA would fold transposes into the convolution, and in loops never take them out.
     x, w = lax.optimization_barrier((x, w))
     return xla.forward(x, w, flat)
