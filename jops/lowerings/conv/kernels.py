@@ -16,6 +16,9 @@ from jops.lowerings.conv.problem import Lowering, Problem, bias_grad
 from jops.lowerings.conv.weights import adjoint_kernel, swap_channels
 from jops.shapes.geometry import ConvPass
 
+# Cells with fewer differ so much in size that many tiles would get direct sums.
+_FEWEST_TRANSFORMED_CHANNELS = 8
+
 
 def walk_of(problem: Problem) -> Walk:
     return Walk(problem.geometry, transposed=problem.conv_pass is ConvPass.INPUT_GRAD)
@@ -122,7 +125,8 @@ def pick(problem: Problem) -> Lowering:
     is_shallow = walk.depth == 1 or (walk.depth * walk.axes[-1].spacing <= 32 and terms <= 1024)
     if is_shallow and channelwise.Lanes(walk).groups and not CHANNELWISE.refusal(problem):
         options.append((channelwise.Lanes(walk).cycles(), CHANNELWISE))
-    if not WINOGRAD.refusal(problem) and (tiling := winograd.cheapest(walk)):
+    is_deep = walk.depth >= _FEWEST_TRANSFORMED_CHANNELS
+    if is_deep and not WINOGRAD.refusal(problem) and (tiling := winograd.cheapest(walk)):
         # The others compile sooner and round less, so they win a close race.
         options.append((1.15 * tiling.cycles(), WINOGRAD))
     return min(options, key=lambda option: option[0])[1]
