@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import sys
 import threading
 from typing import Any
 
@@ -9,6 +10,9 @@ from jops.codegen import runtime
 from jops.codegen.machine import Machine, host
 
 _lock = threading.RLock()
+# Small code reaches its constants within 2 GB. JITLink maps both as one block, but LLVM's
+# older linker, the only one on Windows, puts each in any gap of the address space.
+_HAS_JITLINK = sys.platform != "win32"
 
 
 @functools.cache
@@ -23,7 +27,8 @@ def _llvm() -> Any:
 @functools.cache
 def _target(triple: str, cpu: str, features: str) -> Any:
     target = _llvm().Target.from_triple(triple)
-    return target.create_target_machine(cpu, features, opt=2, reloc="pic", codemodel="small")
+    model = "small" if _HAS_JITLINK else "large"
+    return target.create_target_machine(cpu, features, opt=2, reloc="pic", codemodel=model)
 
 
 def compiled(text: str, machine: Machine, assembly: bool = False) -> Any:
@@ -50,7 +55,7 @@ def _kept(owner: Any) -> Any:
 
 @functools.cache
 def _linker() -> Any:
-    return _kept(_llvm().create_lljit_compiler())
+    return _kept(_llvm().create_lljit_compiler(use_jit_link=_HAS_JITLINK))
 
 
 def _linked(name: str, code: bytes, entry: str, **imports: int) -> int:

@@ -28,6 +28,7 @@ from tests.kernels import cases
 from tests.samples import normal, value_and_grads
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="Kernels run on CPUs.")
+ROOT = str(pathlib.Path(__file__).parents[2])
 SAME = {"strides": (1, 1), "padding": [(1, 1)] * 2, "dilation": (1, 1)}
 
 
@@ -95,6 +96,39 @@ def test_more_threads_than_cores():
     python(MANY_THREADS)
 
 
+FRAGMENTED = """
+import ctypes, mmap, numpy as np, jops
+from jops.kernels import direct
+from jops.kernels.walk import Walk
+from jops.shapes.window import Window
+from tests.kernels.cases import geometry_of
+
+x, w = np.ones((2, 9, 9, 4), "f"), np.ones((3, 3, 4, 21), "f")
+jops.conv(x, w).block_until_ready()
+g = geometry_of(2, (9, 9), (Window(3, 1, 1, 1, 1),) * 2, 1, 4, 21)
+program = direct.write_across(Walk(g), False)
+
+libc = ctypes.CDLL(None)
+libc.mmap.restype, libc.mmap.argtypes = ctypes.c_ssize_t, [ctypes.c_ssize_t] * 6
+libc.munmap.argtypes = [ctypes.c_ssize_t] * 2
+reserve = lambda size: libc.mmap(0, size, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0)
+# Fills every gap above a large block, and frees single pages of the block, 4 GB apart.
+block = reserve(16 << 32)
+for bits in range(30, 11, -1):
+    while block > 0 and reserve(1 << bits) > block:
+        pass
+for i in range(1, 16):
+    libc.munmap(block + (i << 32), mmap.PAGESIZE)
+print(program.load()(x, w)[0].sum())
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It knows how Linux places mappings.")
+def test_a_kernel_loads_into_a_fragmented_address_space():
+    # Along each axis, the nine windows hold 25 cells in all.
+    assert float(python(FRAGMENTED, PYTHONPATH=ROOT).stdout) == 2 * 25 * 25 * 4 * 21
+
+
 CACHED = """
 import sys, jax, numpy as np, jops
 jax.config.update("jax_compilation_cache_dir", sys.argv[1])
@@ -153,9 +187,8 @@ print(-peak_after(range(10, 20)) + peak_after(range(20, 120)))
 
 def test_kernels_keep_little_memory():
     pytest.importorskip("resource")
-    root = pathlib.Path(__file__).parents[2]
     # The three passes of a thousand shapes would keep thirty times as much as these hundred.
-    assert 30 * int(python(MANY_SHAPES, PYTHONPATH=str(root)).stdout) < 200e6
+    assert 30 * int(python(MANY_SHAPES, PYTHONPATH=ROOT).stdout) < 200e6
 
 
 ARM = machine.Machine(
