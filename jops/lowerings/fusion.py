@@ -5,6 +5,8 @@ from collections.abc import Callable
 import jax
 from jax.extend.core import Jaxpr
 
+from jops.lowerings.target import Target
+
 
 def unfused(stage: Callable[[], jax.Array]) -> jax.Array:
     """Runs `stage` with the arrays that it closes over, and its result, stored in memory.
@@ -12,8 +14,10 @@ def unfused(stage: Callable[[], jax.Array]) -> jax.Array:
     Left alone, XLA's CPU compiler recomputes an operand at each tap that reads
     it, and pulls a sum of taps into a following reduction, which stores every
     tap. Some releases drop `optimization_barrier` before they fuse; none fuses
-    across a call that it may not inline.
+    across a call that it may not inline. Accelerators fuse well by themselves.
     """
+    if Target.current().platform != "cpu":
+        return stage()
     # Imported here, so that only this path breaks if JAX moves it.
     from jax.experimental.xla_metadata import set_xla_metadata
 

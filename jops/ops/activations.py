@@ -19,3 +19,8 @@ def parse_activation(name: Any) -> str | None:
     """The name of a function in `jax.nn`, or None for one that does nothing."""
     parsed = choice(name, "activation", _NAMES)
     return None if parsed == "identity" else parsed
+
+
+def by_name(activation: Activation) -> Activation:
+    """The name of a function that has one, since a name can be fused with the sums."""
+    return next((name for name in _NAMES if activation is getattr(jax.nn, name)), activation)

@@ -1,12 +1,12 @@
 """Moves arrays between their layouts and the canonical order."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
 
 import jax
 from jax import lax
 
-from jops.ops.sharding import Sources
+from jops.ops.sharding import Cuts, Sources
 from jops.primitives.reorder import inverse, reorder
 from jops.shapes.layout import Frame, Layout, Shape
 
@@ -64,3 +64,13 @@ def same_axes(source: Layout, target: Layout) -> Sources:
     return tuple(
         None if axis.factor else (0, source.position(axis.name)) for axis in target.axes
     )
+
+
+def cuts_along(names: Sequence[str], result: Layout, operands: Mapping[int, Layout]) -> Cuts:
+    """The cuts along logical axes that `operands`, by their numbers, share with the result."""
+    packed = {a.name for each in (result, *operands.values()) for a in each.axes if a.factor}
+    return {
+        result.position(name): {i: each.position(name) for i, each in operands.items()}
+        for name in names
+        if name not in packed
+    }

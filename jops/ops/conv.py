@@ -7,7 +7,7 @@ from jax.lax import PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
 from jops.ops import conv_plan
-from jops.ops.activations import Activation
+from jops.ops.activations import Activation, by_name
 from jops.ops.dispatch import as_array, dispatch
 from jops.ops.sharding import OutSharding
 from jops.shapes.arguments import PerAxis
@@ -203,6 +203,7 @@ def fused_conv(
         >>> jops.fused_conv(x, w, activation="relu").ravel().tolist()
         [3.0, 0.0]
     """
+    activation = by_name(activation)
     arguments = dict(locals())
     if not callable(activation):
         return _convolve("fused_conv", arguments)

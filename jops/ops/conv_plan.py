@@ -1,5 +1,6 @@
 """Turns a checked convolution into a function of its arrays."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,7 +14,14 @@ from jops.lowerings.conv.problem import Problem
 from jops.lowerings.conv.select import parse_implementation
 from jops.lowerings.target import Target
 from jops.ops.activations import parse_activation
-from jops.ops.arrange import from_canonical, same_axes, to_canonical, transpose_for, unpack
+from jops.ops.arrange import (
+    cuts_along,
+    from_canonical,
+    same_axes,
+    to_canonical,
+    transpose_for,
+    unpack,
+)
 from jops.ops.dispatch import Plan
 from jops.ops.margins import extended, folded
 from jops.ops.sharding import Sources
@@ -63,14 +71,22 @@ def canonical_kernel(w: jax.Array, call: ConvCall) -> jax.Array:
     return unpack(w, g.kernel_layout, order).reshape(g.shape("w"))
 
 
-def conv_plan(call: ConvCall, run: Any) -> Plan:
+def conv_plan(call: ConvCall, run: Any, channel_operands: Sequence[int] = ()) -> Plan:
+    """`channel_operands` numbers those, beyond the bias, that have a value per channel."""
     frame, kernel_layout = call.frame, call.geometry.kernel_layout
     sources: Sources = same_axes(frame.layout, frame.out_layout)
     if call.kind is not Kind.DEPTHWISE:
         at = frame.out_layout.position("C")
         sources = (*sources[:at], (1, kernel_layout.position("O")), *sources[at + 1 :])
     layouts = (frame.layout.text, kernel_layout.text, frame.out_layout.text)
-    return Plan(run=run, layouts=layouts, sources=sources)
+    cuts = cuts_along(
+        frame.layout.batch, frame.out_layout, {0: frame.layout, 3: frame.out_layout}
+    )
+    is_packed = any(a.factor for each in (frame.out_layout, kernel_layout) for a in each.axes)
+    if call.kind is not Kind.DEPTHWISE and call.geometry.groups == 1 and not is_packed:
+        per_channel = dict.fromkeys((2, *channel_operands), 0)
+        cuts = {**cuts, at: {1: kernel_layout.position("O"), 3: at} | per_channel}
+    return Plan(run=run, layouts=layouts, sources=sources, cuts=cuts)
 
 
 def parse(op: str, *specs: Any, **options: Any) -> ConvCall:
@@ -102,6 +118,9 @@ def plan(
         if residual is not None:
             residual = to_canonical(residual, frame.out_layout, frame, transpose)
         epilogue, addends = Epilogue.of(bias, residual, name)
+        epilogue = dataclasses.replace(
+            epilogue, is_partial=unrounded and call.out_dtype == g.dtype
+        )
         conv_pass = ConvPass.INPUT_GRAD if is_transposed else ConvPass.FORWARD
         if not is_transposed:
             x = extended(x, call.margins, call.padding_mode)

@@ -33,11 +33,13 @@ class Plan:
         run: The op, as a function of its arrays.
         layouts: Those of its arrays and then its result, for `summary` to show.
         sources: For each axis of the result, the axis whose sharding it takes.
+        cuts: The axes along which devices can each run the op on a shard.
     """
 
     run: Callable[..., Any]
     layouts: tuple[str, ...]
     sources: sharding.Sources
+    cuts: sharding.Cuts = dataclasses.field(default_factory=dict)
 
 
 def as_array(value: Any, name: str) -> jax.Array:
@@ -84,12 +86,20 @@ def _compiled(
 ) -> Callable[..., Any]:
     options = dict(static)
     out_sharding = options.pop("out_sharding", None)
-    plan = planner(op, *(spec and ShapeDtypeStruct(*spec) for spec in specs), **options)
+
+    def planned(specs: Any) -> Plan:
+        return planner(op, *(spec and ShapeDtypeStruct(*spec) for spec in specs), **options)
+
+    plan = planned(specs)
     sharding.check(out_sharding, len(plan.sources))
+
+    def run(*arrays: jax.Array | None) -> Any:
+        given = tuple(None if x is None else (x.shape, x.dtype) for x in arrays)
+        return (plan if given == specs else planned(given)).run(*arrays)
 
     def function(*operands: jax.Array | None) -> Any:
         with standard_promotion():
-            return sharding.run(plan.run, operands, plan.sources, out_sharding)
+            return sharding.run(run, operands, plan.sources, plan.cuts, out_sharding)
 
     # `summary` reads the name back, and profilers show it.
     function.__name__ = f"{PREFIX}{op}:{':'.join(plan.layouts)}"

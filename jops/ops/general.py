@@ -141,7 +141,11 @@ def _plan(
         y = _convolve(x, w, params, out_sizes, describe, result.dtype)
         return reorder(y, inverse((out_spec[0], *out_spec[2:], out_spec[1])))
 
-    return Plan(run=run, layouts=tuple(each.text for each in layouts), sources=sources)
+    cuts = {out_spec[0]: {0: lhs_spec[0]}} if params["batch_group_count"] == 1 else {}
+    if cuts and params["feature_group_count"] == 1:
+        cuts[out_spec[1]] = {1: rhs_spec[0]}
+    texts = tuple(each.text for each in layouts)
+    return Plan(run=run, layouts=texts, sources=sources, cuts=cuts)
 
 
 def _convolve(

@@ -22,6 +22,7 @@ from jops.shapes.sizes import are_static, ceil_div
 
 # Nested loops add up a long window as a tree, which keeps rounding errors small.
 _LONGEST_LOOP = 64
+_MOST_UNROLLED = 9
 
 
 def plan(op: str, x: ShapeDtypeStruct, *, p: Any, implementation: Any, **options: Any) -> Plan:
@@ -77,8 +78,10 @@ def _by_taps(size: jax.Array, peak: jax.Array, g: PoolGeometry, p: float) -> jax
         step = 1
         while are_static(count) and step * _LONGEST_LOOP < count:
             step *= _LONGEST_LOOP
-        part = jax.checkpoint(functools.partial(total, count=step))
+        part = jax.checkpoint(functools.partial(total, count=step), prevent_cse=False)
         starts = first + step * jnp.arange(ceil_div(count, step), dtype=np.int32)
-        return lax.scan(lambda s, i: (s + part(i), None), jnp.zeros_like(scale), starts)[0]
+        is_short = are_static(taps) and taps <= _MOST_UNROLLED
+        zeros = jnp.zeros_like(scale)
+        return lax.scan(lambda s, i: (s + part(i), None), zeros, starts, unroll=is_short)[0]
 
     return scale * power(total(jnp.int32(0), taps), 1 / p)

@@ -19,7 +19,7 @@ from jops.lowerings.pool.problem import divided
 from jops.lowerings.pool.select import parse_implementation
 from jops.lowerings.target import Target
 from jops.ops.arithmetic import exact_quotient
-from jops.ops.arrange import from_canonical, same_axes, to_canonical, transpose_for
+from jops.ops.arrange import cuts_along, from_canonical, same_axes, to_canonical, transpose_for
 from jops.ops.dispatch import Plan
 from jops.primitives.pool import argmax_pool_p, max_pool_p, sum_pool_p
 from jops.shapes import dtypes
@@ -44,6 +44,9 @@ def pool_plan(call: PoolCall, forced: str | None, pool: Callable[..., Any]) -> P
         run=run,
         layouts=(frame.layout.text,) * 2,
         sources=same_axes(frame.layout, frame.layout),
+        cuts=cuts_along(
+            (*frame.layout.batch, "C"), frame.layout, dict.fromkeys((0, 1), frame.layout)
+        ),
     )
 
 
@@ -187,8 +190,10 @@ def plan_global(op: str, x: ShapeDtypeStruct, *, layout: Any, keepdims: Any) -> 
     parsed = parse(op, x, options).frame.layout
     dropped = [parsed.position(name) for name in parsed.spatial]
     kept = parsed.text.translate(dict.fromkeys(map(ord, parsed.spatial)))
+    axes = [axis for axis in range(x.ndim) if axis not in dropped]
     return Plan(
         run=lambda x: lax.squeeze(plan.run(x), dropped),
         layouts=(parsed.text, kept),
-        sources=tuple(s for axis, s in enumerate(plan.sources) if axis not in dropped),
+        sources=tuple(plan.sources[axis] for axis in axes),
+        cuts={axes.index(axis): cut for axis, cut in plan.cuts.items()},
     )

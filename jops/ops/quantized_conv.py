@@ -12,7 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jops.lowerings.conv.epilogue import Epilogue
 from jops.lowerings.conv.select import parse_implementation
 from jops.ops import conv_plan
-from jops.ops.activations import Activation, parse_activation
+from jops.ops.activations import Activation, by_name, parse_activation
 from jops.ops.arithmetic import exact_quotient
 from jops.ops.arrange import from_canonical, to_canonical
 from jops.ops.dispatch import Plan, as_array, dispatch
@@ -106,6 +106,7 @@ def quantized_conv(
         ... ).ravel().tolist()
         [2.5, 4.5, 3.5]
     """
+    activation = by_name(activation)
     options = dict(locals())
     given = _Operands(*(options.pop(name) for name in _Operands._fields))
     for name in ("x_scale", "w_scale"):
@@ -225,7 +226,10 @@ def _plan(
             return from_canonical(functools.reduce(jnp.add, parts), frame)
         return from_canonical(_rescaled(parts, given, name, result), frame)
 
-    return conv_plan.conv_plan(call, run)
+    per_channel = [
+        i for i, spec in enumerate(specs) if i > 3 and spec is not None and spec.size > 1
+    ]
+    return conv_plan.conv_plan(call, run, per_channel)
 
 
 def _rescaled(

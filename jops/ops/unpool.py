@@ -1,5 +1,6 @@
 """The partial inverse of a max pool."""
 
+import functools
 import math
 from typing import Any, cast
 
@@ -106,14 +107,20 @@ def _plan(
         if y.size == 0:
             return lax.full_like(y, 0, shape=(0, *g.sizes, y.shape[-1]))
         values, cell = y.astype(np.uint8) if y.dtype == np.bool_ else y, _as_int32(indices, g)
-        if any(reach != 1 for reach in g.reach):
-            result = _anywhere(values, cell, g)
-        else:
-            result = lax.cond(
+        anywhere = functools.partial(_anywhere, values, cell, g)
+
+        def by_windows_if_possible() -> jax.Array:
+            return lax.cond(
                 jnp.all(_is_in_own_window(cell, g)),
                 lambda: scatter_argmax_p.bind(values, cell, geometry=g, implementation=None),
-                lambda: _anywhere(values, cell, g),
+                anywhere,
             )
+
+        if any(reach != 1 for reach in g.reach):
+            result = anywhere()
+        else:
+            # An accelerator scatters quickly, and would have to wait for a branch.
+            result = lax.platform_dependent(cpu=by_windows_if_possible, default=anywhere)
         if bounds:
             spoilt = np.nan if is_inexact(values.dtype) else lowest(values.dtype)
             fits = _are_in_bounds(indices, g, bounds)

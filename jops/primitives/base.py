@@ -55,8 +55,9 @@ def define(
         platform: str, ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any
     ) -> Any:
         def lowered(*arrays: jax.Array) -> list[jax.Array]:
-            with standard_promotion():
-                outputs = lower(*arrays, target=Target.of_rule(platform, ctx), **params)
+            target = Target.of_rule(platform, ctx)
+            with standard_promotion(), target.as_current():
+                outputs = lower(*arrays, target=target, **params)
             # JAX does not check this, and a wrong shape gives wrong numbers.
             for out, declared in zip(outputs, ctx.avals_out, strict=True):
                 assert out.dtype == declared.dtype

@@ -89,7 +89,12 @@ def _jvp(
         terms.append(bind(conv_pass, a, db, dbias, epilogue=Epilogue(bias=True), **linear))
     # The result of a ReLU tells its slope, so that one can stay with the sums.
     apart = None if epilogue.activation == "relu" else epilogue.activation
-    fused = dataclasses.replace(epilogue, activation=None) if apart else epilogue
+    is_narrow = dtype == params["geometry"].dtype
+    fused = (
+        dataclasses.replace(epilogue, activation=None, is_partial=is_narrow)
+        if apart
+        else epilogue
+    )
     y = bind(conv_pass, *primals, epilogue=fused, **wide if apart else params)
     for addend in d_addends:
         if not isinstance(addend, ad.Zero):

@@ -1,7 +1,8 @@
 """Pooling primitives.
 
 A sum pool and its transpose are linear. The derivative of a max pool gathers the tangent at
-its winners, and a scatter is the transpose of that.
+its winners, and a scatter is the transpose of that. After the winners, both may take the
+pool's input, from which a TPU finds them again.
 """
 
 import functools
@@ -15,7 +16,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad
 
 from jops.lowerings.edges import apart_from_padding
-from jops.lowerings.pool import indexed, select
+from jops.lowerings.pool import indexed, reduce_window, select
 from jops.lowerings.target import Target
 from jops.primitives.base import Result, define, define_batching, mapped_size, merged, unmerged
 from jops.shapes.dtypes import is_inexact, sum_dtype
@@ -37,23 +38,41 @@ def _results(
 def _lower(
     step: str,
     x: jax.Array,
-    *indices: jax.Array,
+    *others: jax.Array,
     target: Target,
     geometry: PoolGeometry,
     implementation: str | None,
+    for_gradient: bool = False,
 ) -> list[jax.Array]:
+    """`for_gradient` says that nothing but a gradient reads the winners."""
     declared = _results(step, jax.typeof(x), geometry=geometry)
     if 0 in declared[0][0]:
         return [jnp.zeros(*each) for each in declared]
-    if step == "gather_argmax":
-        return [indexed.gather_argmax(x, *indices)]
+    if split := select.split_of(jax.typeof(x), geometry, target):
+        options: Any = {"geometry": geometry, "implementation": implementation}
+        on_each = functools.partial(_lower, step, target=split.local, **options)
+        return split.run(on_each, (x, *others), [True] * (1 + len(others)))
     lowering = select.pick(step, geometry, jax.typeof(x), target, implementation)
+    is_native = select.has_native_gradient(geometry, target, lowering)
+    if is_native and for_gradient:
+        return [lowering.max_pool(x, geometry), jnp.zeros(*declared[1])]
+    is_native &= len(others) == 2
+    if step == "gather_argmax":
+        winners = lowering.argmax_pool(others[1], geometry)[1] if is_native else others[0]
+        return [indexed.gather_argmax(x, winners)]
     if lowering.name == "reduce_window":
         x = apart_from_padding(x, target.platform)
-    if step in _ADDING and is_inexact(x.dtype):
+    if step in _ADDING and is_inexact(x.dtype) and not _only_moves(step, geometry):
         x = x.astype(sum_dtype(x.dtype))
-    results = jax.tree.leaves(getattr(lowering, step)(x, *indices, geometry))
+    if is_native:
+        results = [reduce_window.select_and_scatter(x, others[1], geometry)]
+    else:
+        results = jax.tree.leaves(getattr(lowering, step)(x, *others[:1], geometry))
     return [y.astype(dtype) for y, (_, dtype) in zip(results, declared, strict=True)]
+
+
+def _only_moves(step: str, g: PoolGeometry) -> bool:
+    return step == "scatter_argmax" and set(g.reach) == {1}
 
 
 def _batch(
@@ -89,7 +108,7 @@ scatter_argmax_p = _define("scatter_argmax")
 
 
 def _transposes_to(primitive: Primitive, other: Primitive) -> None:
-    """Both are linear in their first operand; any other holds indices."""
+    """Both are linear in their first operand; the others only choose cells."""
 
     def transpose(cotangent: Any, _: Any, *indices: Any, **params: Any) -> list[Any]:
         if isinstance(cotangent, ad.Zero):
@@ -106,14 +125,18 @@ def _transposes_to(primitive: Primitive, other: Primitive) -> None:
     ad.primitive_transposes[primitive] = transpose
 
 
-def _argmax_jvp(primals: Any, tangents: Any, **params: Any) -> tuple[list[Any], list[Any]]:
-    y, winners = argmax_pool_p.bind(*primals, **params)
-    tangent = gather_argmax_p.bind(ad.instantiate_zeros(tangents[0]), winners, **params)
+def _argmax_jvp(
+    primals: Any, tangents: Any, for_gradient: bool = False, **params: Any
+) -> tuple[list[Any], list[Any]]:
+    y, winners = argmax_pool_p.bind(*primals, for_gradient=for_gradient, **params)
+    tangent = gather_argmax_p.bind(
+        ad.instantiate_zeros(tangents[0]), winners, *primals, **params
+    )
     return [y, winners], [tangent, ad.Zero(jax.typeof(winners).to_tangent_aval())]
 
 
 def _max_jvp(primals: Any, tangents: Any, **params: Any) -> tuple[jax.Array, jax.Array]:
-    (y, _), (tangent, _) = _argmax_jvp(primals, tangents, **params)
+    (y, _), (tangent, _) = _argmax_jvp(primals, tangents, for_gradient=True, **params)
     return y, tangent
 
 

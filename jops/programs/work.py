@@ -1,11 +1,12 @@
 """What one equation costs, and how it will be lowered."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Iterator
 from typing import Any
 
-from jax.extend.core import JaxprEqn
+from jax.extend.core import Jaxpr, JaxprEqn
 
 from jops.lowerings.conv import select as conv_select
 from jops.lowerings.conv.problem import Problem
@@ -48,13 +49,22 @@ def within(eqn: JaxprEqn) -> Iterator[Work]:
         yield _stock(eqn)
     else:
         for program in inner_programs(eqn):
-            for inner in program.eqns:
-                yield from within(inner)
+            shards = _shards(eqn, program)
+            for part in itertools.chain.from_iterable(map(within, program.eqns)):
+                yield dataclasses.replace(part, flops=shards * part.flops)
+
+
+def _shards(eqn: JaxprEqn, program: Jaxpr) -> int:
+    if eqn.primitive.name != "shard_map":
+        return 1
+    return math.prod(shape_of(eqn.outvars[0])) // math.prod(shape_of(program.outvars[0]))
 
 
 def _convolution(eqn: JaxprEqn) -> Work:
     conv_pass, g = _PASSES[eqn.primitive], eqn.params["geometry"]
     problem = Problem(conv_pass, g, _target(eqn), eqn.params["out_dtype"])
+    if split := conv_select.split_of(problem):
+        problem = conv_select.on_shard(problem, split)
     transposed = conv_pass is ConvPass.INPUT_GRAD
     return Work(
         eqn=eqn,
@@ -70,10 +80,12 @@ def _pool(eqn: JaxprEqn) -> Work:
     g, step = eqn.params["geometry"], pool.STEPS[eqn.primitive]
     transposed, x = step in pool.TO_INPUT, _operand(eqn)
     taps = () if step.endswith("_argmax") else g.taps
+    split = pool_select.split_of(x, g, _target(eqn))
+    target = split.local if split else _target(eqn)
     return Work(
         eqn=eqn,
         flops=math.prod((x.shape[0], x.shape[-1], *g.out_sizes, *taps)),
-        lowering=pool_select.pick(step, g, x, _target(eqn), eqn.params["implementation"]).name,
+        lowering=pool_select.pick(step, g, x, target, eqn.params["implementation"]).name,
         windows=g.windows,
         sizes=g.out_sizes if transposed else g.sizes,
         transposed=transposed,

@@ -44,8 +44,7 @@ def test_random_geometry(rng, name, sample):
 @pytest.mark.parametrize("sample", range(12))
 @pytest.mark.parametrize("platform", ["cpu", "tpu"])
 def test_gradients_of_the_definition_as_accelerators_get_them(rng, platform, sample):
-    target = Target(platform, one_device=platform == "tpu")
-    check_passes(rng, *conv_case(rng), xla.LOWERING, target)
+    check_passes(rng, *conv_case(rng), xla.LOWERING, Target(platform))
 
 
 @pytest.mark.parametrize("name", ["depthwise", "patches"])

@@ -1,6 +1,7 @@
 """On four CPU devices, values and gradients are those of one device."""
 
 import functools
+import re
 import socket
 import subprocess
 import sys
@@ -81,6 +82,41 @@ def test_sharded_input(op, spec, kind):
         assert actual[0].sharding.is_equivalent_to(x.sharding, 4)
 
 
+@pytest.mark.parametrize("mode", ["automatic", "explicit", "in_shardings"])
+@pytest.mark.parametrize("op", OPS)
+def test_each_shard_of_a_batch_runs_the_kernels(op, mode):
+    x, w, expected = on_one_device(op)
+    mesh = mesh_of(AxisType.Explicit if mode == "explicit" else AxisType.Auto, (4,))
+    split, step = NamedSharding(mesh, P("a")), step_of(OPS[op][0])
+    if mode == "in_shardings":
+        step = jax.jit(step, in_shardings=(split, None))
+    else:
+        x = jax.device_put(x, split)
+    compiled = step.lower(x, w).compile()
+    jax.tree.map(oracle.assert_close, compiled(x, w), expected)
+    assert 'custom_call_target="jops_' in compiled.as_text()
+    assert not re.search("all-gather|all-to-all|collective-permute", compiled.as_text())
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
+def test_a_mesh_of_data_by_model(rng, kind):
+    x, w, bias = normal(rng, 4, 8, 6, 4), normal(rng, 3, 3, 4, 8), normal(rng, 8)
+    options = {"strides": (1, 1), "padding": [(1, 1)] * 2, "dilation": (1, 1)}
+    specs = (P("a"), P(None, None, None, "b"), P("b"))
+    placed = jax.device_put((x, w, bias), tuple(NamedSharding(mesh_of(kind), s) for s in specs))
+
+    @jax.jit
+    def step(*arrays):
+        y, pullback = jax.vjp(functools.partial(jops.conv, **options), *arrays)
+        return y, *pullback(y)
+
+    compiled, y = step.lower(*placed).compile(), oracle.conv(x, w, **options) + bias
+    expected = (y, *oracle.conv_grads(x, w, y, **options), y.sum((0, 1, 2)))
+    jax.tree.map(oracle.assert_close, compiled(*placed), expected)
+    assert "all-gather" not in compiled.as_text()
+    assert ('target="jops_' in compiled.as_text()) == (kind == AxisType.Explicit)
+
+
 @pytest.mark.parametrize("op", OPS)
 def test_shard_map(op):
     x, w, expected = on_one_device(op)
@@ -130,12 +166,16 @@ def test_explicit_sharding_with_no_mesh_in_context():
     oracle.assert_close(OPS["conv"][0](x, w), expected)
 
 
+@pytest.mark.parametrize("kernel", [P(), P(None, None, None, "b")], ids=str)
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
-def test_per_example_gradients(kind):
+def test_per_example_gradients(kind, kernel):
     x, w, (*_, dw) = on_one_device("conv")
     grad = jax.vmap(lambda x, w: step_of(OPS["conv"][0])(x, w)[2], (0, None))
     with jax.set_mesh(mesh_of(kind)):
-        each = jax.jit(grad)(jax.device_put(x, P("a")), w)
+        operands = jax.device_put(x, P("a")), jax.device_put(w, kernel)
+        compiled = jax.jit(grad).lower(*operands).compile()
+        each = compiled(*operands)
+    assert "all-gather" not in compiled.as_text()
     oracle.assert_close(np.sum(each, 0), dw)
 
 

@@ -11,12 +11,14 @@ import jax
 class Epilogue:
     """`activation(sums + bias + residual)`. The addends that it has follow the operands.
 
-    `activation` is the name of a function in `jax.nn`.
+    `activation` is the name of a function in `jax.nn`. One that `is_partial` has a wide
+    result only because more steps follow, and then a rounding to the operands' dtype.
     """
 
     bias: bool = False
     residual: bool = False
     activation: str | None = None
+    is_partial: bool = False
 
     @classmethod
     def of(

@@ -30,8 +30,12 @@ class Problem:
         return dataclasses.replace(self, conv_pass=conv_pass, geometry=geometry)
 
     def blocks(self, grid: Shape, cells: int) -> Blocks:
-        # A loop over a partitioned axis would gather it onto every device.
-        if not self.target.one_device or not are_static(cells, *grid[1:]):
+        # Blocks suit a CPU's caches, and a loop over a partitioned axis would gather it.
+        if (
+            self.target.platform != "cpu"
+            or not self.target.one_device
+            or not are_static(cells, *grid[1:])
+        ):
             return Blocks(grid, grid)
         return Blocks.of_at_most(max(cells, 1), grid)
 

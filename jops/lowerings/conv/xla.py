@@ -8,7 +8,10 @@ from jax import lax
 
 from jops.lowerings.conv.problem import Lowering, Problem, widened
 from jops.lowerings.conv.weights import adjoint_kernel, flip_taps
-from jops.lowerings.edges import apart_from_padding, resized, spread_out
+from jops.lowerings.edges import apart_from_padding, resized
+from jops.lowerings.shards import split_only_along
+from jops.shapes.dtypes import is_inexact
+from jops.shapes.geometry import ConvPass
 from jops.shapes.sizes import are_static
 from jops.shapes.window import Window
 
@@ -25,16 +28,47 @@ def _convolve(
     axes = range(g.rank + 2)
     pairs = [(axes[first], axes[second]) for first, second in specs]
     full = [(*pair, *(axis for axis in axes if axis not in pair)) for pair in pairs]
-    # Accelerators sum 16-bit operands in float32 by themselves.
-    native = problem.target.platform != "cpu" and problem.out_dtype == g.dtype
-    return lax.conv_general_dilated(
-        apart_from_padding(lhs, problem.target.platform),
-        rhs,
+    names = problem.conv_pass.value
+    result = lax.conv_general_dilated(
+        apart_from_padding(_safely_split(lhs, names[0], problem), problem.target.platform),
+        _safely_split(rhs, names[1], problem),
         dimension_numbers=lax.ConvDimensionNumbers(*full),
         precision=g.precision,
-        preferred_element_type=None if native and g.dtype.itemsize > 1 else g.sum_dtype,
+        preferred_element_type=None if _keeps_dtype(problem) else g.sum_dtype,
         **options,
     )
+    return _safely_split(result, names[2], problem)
+
+
+def _keeps_dtype(problem: Problem) -> bool:
+    """Accelerators sum 16-bit operands in float32 by themselves."""
+    dtype = problem.geometry.dtype
+    return problem.target.platform != "cpu" and problem.out_dtype == dtype and is_inexact(dtype)
+
+
+def _safely_split(x: jax.Array, name: str, problem: Problem) -> jax.Array:
+    g = problem.geometry
+    channels = [-1] if g.groups == 1 or g.group_in == g.group_out == 1 else []
+    others = [0] if name != "w" else [-2] if g.groups == 1 else []
+    return split_only_along(x, [*others, *channels], problem.target)
+
+
+def _is_left_to_jax(problem: Problem) -> bool:
+    """An accelerator's compiler knows the forms that JAX's own gradients take."""
+    g = problem.geometry
+    return _keeps_dtype(problem) and are_static(*g.sizes, *g.taps)
+
+
+def _by_jax(a: jax.Array, b: jax.Array, problem: Problem) -> jax.Array:
+    known = dict(zip(problem.conv_pass.operands, (a, b), strict=True))
+    wanted, g = problem.conv_pass.result, problem.geometry
+
+    def linear(operand: jax.Array) -> jax.Array:
+        x, w = map((known | {wanted: operand}).get, "xw")
+        return forward(x, w, problem.rewritten(ConvPass.FORWARD))  # type: ignore[arg-type]
+
+    like = jax.ShapeDtypeStruct(g.shape(wanted), g.dtype)
+    return jax.linear_transpose(linear, like)(known["y"])[0]
 
 
 _DATA, _KERNEL = (0, -1), (-1, -2)
@@ -66,9 +100,18 @@ def _used_margins(problem: Problem) -> list[tuple[int, int]]:
     return [(w.low, w.high) for w in map(Window.fitted, g.windows, g.sizes, g.out_sizes)]
 
 
+def _plainest_margins(window: Window, n: int) -> tuple[int, int]:
+    """A stride leaves play in the high padding. cuDNN takes only even padding with no copy."""
+    highs = (window.low, 0) if are_static(n, window.low, window.high, window.span) else ()
+    others = (window.with_padding(window.low, high) for high in highs)
+    same = next((w for w in others if w.output_size(n) == window.output_size(n)), window)
+    return same.low, same.high
+
+
 def forward(x: jax.Array, w: jax.Array, problem: Problem) -> jax.Array:
     g = problem.geometry
-    x, padding = _pad_outside(x, [(w.low, w.high) for w in g.windows], g.windows)
+    margins = list(map(_plainest_margins, g.windows, g.sizes))
+    x, padding = _pad_outside(x, margins, g.windows)
     return _convolve(
         x,
         w,
@@ -82,12 +125,9 @@ def forward(x: jax.Array, w: jax.Array, problem: Problem) -> jax.Array:
 
 
 def input_grad(dy: jax.Array, w: jax.Array, problem: Problem) -> jax.Array:
-    g = problem.geometry
-    strides = [window.stride for window in g.windows]
-    if not problem.target.one_device:
-        # XLA's partitioner aborts on some convolutions with a dilated input.
-        dy, strides = spread_out(dy, strides), [1] * g.rank
-    padding, outside = [], []
+    if _is_left_to_jax(problem):
+        return _by_jax(dy, w, problem)
+    g, padding, outside = problem.geometry, [], []
     for window, (low, high) in zip(g.windows, _used_margins(problem), strict=True):
         full = window.span - 1
         pair = (full - _safe(low, window), full - _safe(high, window))
@@ -103,7 +143,7 @@ def input_grad(dy: jax.Array, w: jax.Array, problem: Problem) -> jax.Array:
         (_DATA, _KERNEL[::-1] if g.groups == 1 else _KERNEL, _DATA),
         window_strides=[1] * g.rank,
         padding=padding,
-        lhs_dilation=strides,
+        lhs_dilation=[window.stride for window in g.windows],
         rhs_dilation=[window.dilation for window in g.windows],
         feature_group_count=g.groups,
     )
@@ -118,6 +158,8 @@ def input_grad(dy: jax.Array, w: jax.Array, problem: Problem) -> jax.Array:
 
 
 def kernel_grad(x: jax.Array, dy: jax.Array, problem: Problem) -> jax.Array:
+    if _is_left_to_jax(problem):
+        return _by_jax(x, dy, problem)
     g = problem.geometry
     x, padding = _pad_outside(x, _used_margins(problem), g.windows)
     dw = _convolve(

@@ -12,13 +12,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.core import min_dim
+from jax.extend.core.primitives import select_and_scatter_add_p
 
 from jops.lowerings import cells
 from jops.lowerings.edges import resized, spread_out
 from jops.lowerings.fusion import unfused
 from jops.lowerings.pool.indexed import scatter
 from jops.lowerings.pool.problem import Lowering, divided
+from jops.lowerings.shards import split_only_along
 from jops.lowerings.taps import combined
+from jops.lowerings.target import Target
 from jops.shapes.dtypes import is_inexact, lowest
 from jops.shapes.geometry import PoolGeometry
 from jops.shapes.sizes import are_static
@@ -42,22 +45,32 @@ def cropped(x: jax.Array, g: PoolGeometry, fill: Any) -> tuple[jax.Array, list[W
     return x, windows
 
 
+def _whole_planes(x: jax.Array) -> jax.Array:
+    return split_only_along(x, (0, -1), Target.current())
+
+
 def _reduce(operands: Any, fills: Any, combine: Callable, g: PoolGeometry) -> Any:
+    if g.is_global and Target.current().platform != "cpu":
+        # One thread of a GPU would walk a whole window.
+        axes = range(1, 1 + len(g.sizes))
+        reduced = lax.reduce(operands, fills, combine, axes)
+        return jax.tree.map(lambda y: lax.expand_dims(y, axes), reduced)
+
     def prepared(x: jax.Array, fill: Any) -> tuple[jax.Array, list[Window]]:
         x, windows = cropped(x, g, fill)
         margins = [(w.low, w.high) for w in windows]
         thin = any(n == 1 and m != (0, 0) for n, m in zip(x.shape[1:], margins, strict=False))
-        if thin and combine is lax.add:
+        if thin and combine is lax.add and Target.current().platform == "cpu":
             # XLA's CPU sums repeat an axis of size 1 instead of padding it. That does
             # not change a maximum.
             x = unfused(functools.partial(resized, x, margins, fill))
             windows = [w.with_padding(0, 0) for w in windows]
-        return x, windows
+        return _whole_planes(x), windows
 
     flat, tree = jax.tree.flatten(operands)
     arrays, (windows, *_) = zip(*map(prepared, flat, jax.tree.leaves(fills)), strict=True)
     every_axis = [Window(1), *windows, Window(1)]
-    return lax.reduce_window(
+    results = lax.reduce_window(
         jax.tree.unflatten(tree, arrays),
         fills,
         combine,
@@ -66,6 +79,7 @@ def _reduce(operands: Any, fills: Any, combine: Callable, g: PoolGeometry) -> An
         [(w.low, w.high) for w in every_axis],
         window_dilation=[w.dilation for w in every_axis],
     )
+    return jax.tree.map(_whole_planes, results)
 
 
 def sum_pool(x: jax.Array, g: PoolGeometry) -> jax.Array:
@@ -115,12 +129,32 @@ def argmax_pool(x: jax.Array, g: PoolGeometry) -> tuple[jax.Array, ...]:
         first = lax.select(lax.ne(u, u), later_nan, larger)
         return lax.select(first, u, v), lax.select(first, i, j)
 
-    own = cells.flat_index(cells.grid(g.sizes), g.sizes)[None, ..., None]
-    pairs = (x, jnp.broadcast_to(own, x.shape))
+    pairs = (x, jnp.broadcast_to(_positions(g), x.shape))
     return _reduce(pairs, (lowest(x.dtype), np.array(-1, np.int32)), better, g)
 
 
+def _positions(g: PoolGeometry) -> jax.Array:
+    return cells.flat_index(cells.grid(g.sizes), g.sizes)[None, ..., None]
+
+
+def select_and_scatter(dy: jax.Array, x: jax.Array, g: PoolGeometry) -> jax.Array:
+    """JAX's own gradient of a max pool."""
+    every_axis = [Window(1), *cropped(x, g, 0)[1], Window(1)]
+    x, uncrop = jax.vjp(lambda x: cropped(x, g, lowest(x.dtype))[0], x.astype(dy.dtype))
+    dx = select_and_scatter_add_p.bind(
+        _whole_planes(dy),
+        _whole_planes(x),
+        select_prim=lax.ge_p,
+        window_dimensions=tuple(w.size for w in every_axis),
+        window_strides=tuple(w.stride for w in every_axis),
+        padding=tuple((w.low, w.high) for w in every_axis),
+    )
+    return uncrop(_whole_planes(dx))[0]
+
+
 def scatter_argmax(dy: jax.Array, winners: jax.Array, g: PoolGeometry) -> jax.Array:
+    if g.is_global:
+        return jnp.where(winners == _positions(g), dy, np.zeros((), dy.dtype))
     if math.prod(g.taps) > _MOST_PLACED_TAPS or not are_static(*g.sizes):
         return scatter(dy, winners, g.sizes)
     windows = sliding_windows(g)

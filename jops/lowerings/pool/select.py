@@ -8,6 +8,7 @@ import jax
 from jops.lowerings import native
 from jops.lowerings.pool import gathered, kernels, reduce_window
 from jops.lowerings.pool.problem import Lowering
+from jops.lowerings.shards import Split
 from jops.lowerings.target import Target
 from jops.shapes.arguments import choice
 from jops.shapes.errors import ShapeError
@@ -40,16 +41,41 @@ def _suits_reduce_window(g: PoolGeometry, shape: tuple[int, ...]) -> bool:
     return overlaps and is_compact and (is_small or shape[-1] < _FEWEST_GATHERED_CHANNELS)
 
 
+def split_of(x: jax.core.ShapedArray, g: PoolGeometry, target: Target) -> Split | None:
+    """How the batch is split among devices that each run a kernel on their shard."""
+    split = Split.for_kernels(target, x.shape[0])
+    return None if split is None or _refusal_of_kernels(x, g, split.local) else split
+
+
+def _refusal_of_kernels(x: jax.core.ShapedArray, g: PoolGeometry, target: Target) -> str | None:
+    return native.refusal(target, x.dtype, (*x.shape, *g.sizes, *g.taps))
+
+
+def _is_dilated(g: PoolGeometry) -> bool:
+    return any(window.dilation > 1 for window in reduce_window.sliding_windows(g))
+
+
+def has_native_gradient(g: PoolGeometry, target: Target, lowering: Lowering) -> bool:
+    """Whether a max pool's gradient is `select_and_scatter`, which is slow on others."""
+    is_window = lowering.name == "reduce_window" and not g.is_global
+    return (
+        target.platform == "tpu" and is_window and not _is_dilated(g) and are_static(*g.sizes)
+    )
+
+
 def pick(
     step: str, g: PoolGeometry, x: jax.core.ShapedArray, target: Target, forced: str | None
 ) -> Lowering:
     """The lowering to take `step` from, for a first operand `x`."""
-    reason = native.refusal(target, x.dtype, (*x.shape, *g.sizes, *g.taps))
+    reason = _refusal_of_kernels(x, g, target)
     if forced == "separable" and reason:
         raise ShapeError(f'`implementation` "separable" cannot run this call: {reason}.')
     if forced in (None, "separable") and not reason:
         return kernels.LOWERING
     if forced == "gathered" or any(isinstance(window, Bins) for window in g.windows):
+        return gathered.LOWERING
+    # A TPU has no dilated window over two arrays.
+    if target.platform == "tpu" and "argmax" in step and _is_dilated(g):
         return gathered.LOWERING
     if target.platform != "cpu":
         return reduce_window.LOWERING
