@@ -4,11 +4,22 @@ import argparse
 import dataclasses
 import os
 import pathlib
+import re
 import sys
 
 from jops.codegen import machine
 
-SUITES = ("common", "real", "random", "long", "networks", "interfaces", "exports")
+SUITES = (
+    "common",
+    "real",
+    "random",
+    "long",
+    "training",
+    "frozen",
+    "interfaces",
+    "exports",
+    "devices",
+)
 # glibc otherwise returns large buffers to the kernel, and faults them in on each call.
 KEEP_MEMORY = {
     "MALLOC_TRIM_THRESHOLD_": str(2**33),
@@ -28,10 +39,13 @@ def main() -> None:
     parser.add_argument(
         "suites", nargs="*", metavar="suite", help=f"of {', '.join(SUITES)}; all by default"
     )
-    parser.add_argument("--only", default="", help="run only the cases whose names have this")
+    parser.add_argument("--only", default="", help="run only the cases whose names match this")
     parser.add_argument("--seed", type=int, default=0, help="of the random layers")
     parser.add_argument("--allocator", choices=("keep", "default"), default="keep")
     parser.add_argument("--avx2", action="store_true", help="use no wider vectors than those")
+    parser.add_argument(
+        "--quick", action="store_true", help="race networks without stock JAX and torch.compile"
+    )
     parser.add_argument("--chart", type=pathlib.Path, help="a picture to write")
     options = parser.parse_args()
     if unknown := set(options.suites) - set(SUITES):
@@ -52,23 +66,35 @@ def run(options: argparse.Namespace) -> None:
     import jax
     import torch
 
-    from benchmarks import catalog, exports, interfaces, networks, report, suites
+    from benchmarks import (
+        catalog,
+        devices,
+        exports,
+        interfaces,
+        networks,
+        report,
+        suites,
+        whole_networks,
+    )
 
     if jax.default_backend() == "gpu":
         jax.config.update("jax_default_matmul_precision", "highest")
         torch.backends.cudnn.allow_tf32, torch.backends.cudnn.benchmark = False, True
 
     def layers(every: list) -> object:
-        return suites.of_layers(layer for layer in every if options.only in layer.name)
+        return suites.of_layers(layer for layer in every if re.search(options.only, layer.name))
 
-    races = (race for race in interfaces.RACES if options.only in race.__name__)
+    names = [name for name in networks.NETWORKS if re.search(options.only, name)]
+    races = (race for race in interfaces.RACES if re.search(options.only, race.__name__))
     results = {
         "common": layers(catalog.COMMON),
         "real": layers(catalog.FROM_NETWORKS),
         "random": layers(catalog.random_layers(options.seed)),
         "long": layers(catalog.LONG_KERNELS),
-        "networks": suites.of_networks(n for n in networks.NETWORKS if options.only in n),
+        "training": whole_networks.training(names, not options.quick, not options.quick),
+        "frozen": whole_networks.inference(names, not options.quick),
         "exports": exports.results(options.only),
+        "devices": devices.results(options.only),
         "interfaces": (result for race in races for result in race()),
     }
     print(

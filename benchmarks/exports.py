@@ -1,15 +1,14 @@
 """Races of exported forward passes, which cannot use the kernels."""
 
 import functools
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import flax.linen
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-import jops.linen
+import jops
 from benchmarks import catalog, timing
 from benchmarks.networks import NETWORKS
 from benchmarks.suites import Result, raced
@@ -29,14 +28,11 @@ def _raced(name: str, functions: dict[str, Callable[..., Any]], *operands: Any) 
 
 def results(only: str) -> Iterator[Result]:
     rng = np.random.default_rng(0)
-    for layer in (each for each in catalog.FROM_NETWORKS if only in each.name):
+    for layer in (each for each in catalog.FROM_NETWORKS if re.search(only, each.name)):
         yield _raced(
             layer.name, {"jops": layer.jops, "stock": layer.stock}, *layer.operands(rng)
         )
-    for name in (each for each in NETWORKS if only in each):
+    for name in (n for n in NETWORKS if re.search(only, n) and "no norms" not in n):
         network = NETWORKS[name]
-        x = jnp.asarray(rng.standard_normal(network.shape, np.float32))
-        ours, stock = (network.module(each, False) for each in (jops.linen, flax.linen))
-        variables = jax.jit(stock.init)(jax.random.key(0), x)
-        applies = (functools.partial(each.apply, variables) for each in (ours, stock))
-        yield _raced(f"{name} network", dict(zip(("jops", "stock"), applies, strict=True)), x)
+        apply = functools.partial(network.module(False).apply, network.variables())
+        yield _raced(name, {"jops": jops.freeze(apply), "stock": apply}, network.inputs(1))

@@ -8,13 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import onnx
-import onnxruntime
-import torch
 
 import jops
 from benchmarks import timing
 from benchmarks.layers import Layer, channels_first
 from benchmarks.suites import Result, raced
+from benchmarks.whole_networks import in_onnx_runtime
 
 
 def _in_onnx_runtime(
@@ -49,11 +48,7 @@ def _in_onnx_runtime(
         ],
     )
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 22)], ir_version=10)
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    session = onnxruntime.InferenceSession(model.SerializeToString(), options)
-    return timing.Contender(lambda: session.run(None, {"x": x}))
+    return in_onnx_runtime(model, x)
 
 
 def of_layers(catalog: Iterable[Layer]) -> Iterator[Result]:

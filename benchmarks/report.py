@@ -11,11 +11,12 @@ import matplotlib.pyplot as plt
 from benchmarks.suites import Result
 
 HEADER = (
-    "| Case | Step | jops, ms | vs stock JAX | vs PyTorch | Compile, s "
+    "| Case | Step | jops, ms | vs stock JAX | vs PyTorch | vs ONNX Runtime | Compile, s "
     "| Temporary, MB | Others, ms |\n"
-    "|---|---|--:|--:|--:|--:|--:|---|"
+    "|---|---|--:|--:|--:|--:|--:|--:|---|"
 )
 _PEERS = {"stock": "stock JAX", "torch": "PyTorch"}
+_EVERY_PEER = (*_PEERS, "onnxruntime")
 
 
 def _speedup(result: Result, peer: str) -> float | None:
@@ -34,12 +35,12 @@ def _beside_stock(values: Mapping[str, float], unit: float, digits: int) -> str:
 
 def line(result: Result) -> str:
     """Ratios are speed-ups. Compile time and memory are jops's, then stock JAX's."""
-    others = {k: v for k, v in result.seconds.items() if k not in ("jops", *_PEERS)}
+    others = {k: v for k, v in result.seconds.items() if k not in ("jops", *_EVERY_PEER)}
     cells = [
         result.name,
         result.mode,
         f"{result.seconds['jops'] * 1e3:.3g}",
-        *(_times(_speedup(result, peer)) for peer in _PEERS),
+        *(_times(_speedup(result, peer)) for peer in _EVERY_PEER),
         _beside_stock(result.compile_seconds, 1, 2),
         _beside_stock(result.temporary_bytes, 1e6, 0),
         ", ".join(f"{k} {v * 1e3:.3g}" for k, v in sorted(others.items())),
@@ -55,7 +56,7 @@ def _mean(results: Iterable[Result], mode: str, peer: str) -> float | None:
 def means(results: Sequence[Result]) -> str:
     return "\n".join(
         f"| **geometric mean** | {mode} | | "
-        + " | ".join(_times(_mean(results, mode, peer)) for peer in _PEERS)
+        + " | ".join(_times(_mean(results, mode, peer)) for peer in _EVERY_PEER)
         + " | | | |"
         for mode in sorted({result.mode for result in results})
     )

@@ -1,19 +1,14 @@
-"""Races of layers and of whole networks."""
+"""Races of layers."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-import flax.linen
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-import jops.linen
 from benchmarks import layers, timing
 from benchmarks.layers import Layer, training_step
-from benchmarks.networks import NETWORKS, TorchOps
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,51 +66,3 @@ def of_layers(catalog: Iterable[Layer]) -> Iterator[Result]:
         operands = layer.operands(np.random.default_rng(0))
         for result in forward_and_training(layer.name, functions, layer.torch, operands):
             yield dataclasses.replace(result, family=layer.family)
-
-
-def of_networks(names: Iterable[str]) -> Iterator[Result]:
-    for name in names:
-        for training in (False, True):
-            yield _network(name, training)
-
-
-def _network(name: str, training: bool) -> Result:
-    network, rng = NETWORKS[name], np.random.default_rng(0)
-    x = jnp.asarray(rng.standard_normal(network.shape, np.float32))
-    stock, ours = (network.module(each, training) for each in (flax.linen, jops.linen))
-    variables = jax.jit(stock.init)(jax.random.key(0), x)
-    parameters, structure = jax.tree.flatten(variables["params"])
-
-    def run(apply: Any, x: jax.Array, *parameters: jax.Array) -> jax.Array:
-        given = {**variables, "params": structure.unflatten(parameters)}
-        return apply(given, x, mutable=["batch_stats"])[0]
-
-    def in_torch(x: Any, *parameters: Any) -> Any:
-        return network.function(TorchOps(parameters, training), x)
-
-    applies = {
-        "jops": ours.apply,
-        "accelerate": jops.accelerate(stock.apply),
-        "stock": stock.apply,
-    }
-    dy = layers.random_like_result(rng, functools.partial(run, stock.apply), x, *parameters)
-
-    def contender(apply: Any) -> timing.Contender:
-        jax.clear_caches()  # Or the second to compile would find the first one's traces.
-        if not training:
-            return timing.compiled(functools.partial(run, apply), x, *parameters)
-        return timing.compiled(
-            lambda dy, x, *p: training_step(functools.partial(run, apply, x))(dy, *p),
-            dy,
-            x,
-            *parameters,
-        )
-
-    contenders = {label: contender(apply) for label, apply in applies.items()}
-    contenders |= layers.torch_contenders(
-        in_torch, [x, *parameters], dy if training else None, input_grad=False
-    )
-    # A ReLU that rounds the other way changes a whole path of the gradient.
-    return raced(
-        name, "training" if training else "forward", contenders, 3e-2 if training else 1e-4
-    )

@@ -19,6 +19,7 @@ from jops.ops.quantize import dequantize, fake_quantize, quantize
 from jops.ops.quantized_conv import quantized_conv
 from jops.ops.unpool import max_unpool
 from jops.programs.accelerate import accelerate
+from jops.programs.freeze import freeze
 from jops.programs.summary import summary
 from jops.shapes.errors import ShapeError
 
@@ -56,6 +57,7 @@ __all__ = [
     # Whole programs
     "accelerate",
     "conv_general_dilated",
+    "freeze",
     "summary",
     # Errors
     "ShapeError",

@@ -14,11 +14,11 @@ import numpy as np
 from jops.codegen import compiler, machine, runtime
 from jops.codegen.control import unravel
 from jops.codegen.function import Module, writing
-from jops.codegen.values import FLOAT, INDEX, INT32, Index, Value
-from jops.codegen.views import CHECK, View, itemsize
+from jops.codegen.storage import DTYPES, itemsize
+from jops.codegen.values import FLOAT, INDEX, Index, Value
+from jops.codegen.views import CHECK, View
 
 _HANDLER = "jops_handler"
-_DTYPES = {FLOAT: np.float32, INT32: np.int32}
 # About as long as it takes to wake a thread.
 _CYCLES_PER_WORKER = 60_000
 
@@ -32,17 +32,21 @@ def workers_for(cycles: float) -> int:
 
 
 class Kernel:
-    """Its arrays are declared in the order of the call, and its phases in that of time."""
+    """Its arrays are declared in the order of the call, and its phases in that of time.
 
-    def __init__(self, name: str, workers: int) -> None:
+    With `is_prepared`, the phases of `preparing` are a program of their own, which is
+    run once. Its results are this one's last inputs.
+    """
+
+    def __init__(self, name: str, workers: int, is_prepared: bool = False) -> None:
         self.name, self.workers = name, workers
-        self._module = Module()
+        self._main = self._part = _Part(name)
+        self._preparation = _Part(f"{name}_preparation") if is_prepared else None
         self._inputs = 0
-        self._outputs: list[jax.ShapeDtypeStruct] = []
         self._bytes = {"shared": 0, "scratch": 0}
-        self._items: list[int] = []
 
     def _buffer(self, number: int) -> str:
+        self._part.used.add(number)
         entry = writing().at_entry(f"getelementptr ptr, ptr %p0, i64 {number}")
         return writing().at_entry(f"load ptr, ptr {entry}")
 
@@ -51,8 +55,7 @@ class Kernel:
         return View.of(lambda: self._buffer(number), shape, element)
 
     def output(self, shape: Sequence[int], element: str = FLOAT) -> View:
-        number = runtime.MOST_OPERANDS + len(self._outputs)
-        self._outputs.append(jax.ShapeDtypeStruct(tuple(shape), _DTYPES[element]))
+        number = self._main.add_output(shape, element)
         return View.of(lambda: self._buffer(number), shape, element)
 
     def _allocate(self, space: str, shape: Sequence[int], element: str) -> View:
@@ -69,6 +72,16 @@ class Kernel:
         """Memory that one phase writes for a later one."""
         return self._allocate("shared", shape, element)
 
+    def prepared(self, shape: Sequence[int]) -> View:
+        """Memory that a phase of `preparing` writes. Declare it after all inputs."""
+        if not self._preparation:
+            return self.shared(shape)
+        written, read = self._preparation.add_output(shape, FLOAT), self._inputs
+        self._inputs += 1
+        return View.of(
+            lambda: self._buffer(read if self._part is self._main else written), shape, FLOAT
+        )
+
     def scratch(self, shape: Sequence[int], element: str = FLOAT) -> View:
         """Memory that each worker has to itself. It starts with any contents."""
         return self._allocate("scratch", shape, element)
@@ -79,23 +92,50 @@ class Kernel:
 
     def parallel(self, *counts: int) -> Iterator[tuple[Index, ...]]:
         """A phase: a loop over a grid of items. It starts when the one before has ended."""
-        with self._module.function(f"phase{len(self._items)}", "void", ["ptr", "ptr", INDEX]):
-            self._items.append(math.prod(counts))
+        part = self._part
+        with part.module.function(f"phase{len(part.items)}", "void", ["ptr", "ptr", INDEX]):
+            part.items.append(math.prod(counts))
             yield unravel(Value("%p2", INDEX), counts)
 
+    def preparing(self, *counts: int) -> Iterator[tuple[Index, ...]]:
+        """A phase that reads only weights."""
+        self._part = self._preparation or self._main
+        yield from self.parallel(*counts)
+        self._part = self._main
+
     def finish(self) -> "Program":
-        assert self._inputs + len(self._outputs) < runtime.MOST_OPERANDS
-        workers, checked = min(self.workers, max(self._items)), machine.current().checked
+        program, first = self._program(self._main), self._preparation
+        if first and first.items:
+            return dataclasses.replace(program, preparation=self._program(first))
+        return program
+
+    def _program(self, part: "_Part") -> "Program":
+        assert self._inputs + len(part.outputs) < runtime.MOST_OPERANDS
+        workers, checked = min(self.workers, max(part.items)), machine.current().checked
         shared, scratch = self._bytes["shared"], self._bytes["scratch"]
         fields = [f"i64 {n}" for n in (workers, shared, scratch)]
-        fields += ["ptr @fault" if checked else "ptr null", f"i64 {len(self._items)}"]
-        fields += [f for i, n in enumerate(self._items) for f in (f"ptr @phase{i}", f"i64 {n}")]
+        fields += ["ptr @fault" if checked else "ptr null", f"i64 {len(part.items)}"]
+        fields += [f for i, n in enumerate(part.items) for f in (f"ptr @phase{i}", f"i64 {n}")]
         types = ", ".join(field.split()[0] for field in fields)
-        self._module.define(f"@program = internal constant {{{types}}} {{{', '.join(fields)}}}")
-        self._module.define(_CALL_RUNTIME + _CHECK_ADDRESS * checked)
+        part.module.define(f"@program = internal constant {{{types}}} {{{', '.join(fields)}}}")
+        part.module.define(_CALL_RUNTIME + _CHECK_ADDRESS * checked)
         size = shared + workers * scratch + runtime.ALIGNMENT
-        workspace = jax.ShapeDtypeStruct((size // 4,), np.float32)
-        return Program(self.name, str(self._module), (*self._outputs, workspace))
+        results = (*part.outputs, jax.ShapeDtypeStruct((size // 4,), np.float32))
+        return Program(part.name, str(part.module), results, frozenset(part.used))
+
+
+class _Part:
+    """What is being written of one program."""
+
+    def __init__(self, name: str) -> None:
+        self.name, self.module = name, Module()
+        self.outputs: list[jax.ShapeDtypeStruct] = []
+        self.items: list[int] = []
+        self.used: set[int] = set()
+
+    def add_output(self, shape: Sequence[int], element: str) -> int:
+        self.outputs.append(jax.ShapeDtypeStruct(tuple(shape), DTYPES[element]))
+        return runtime.MOST_OPERANDS + len(self.outputs) - 1
 
 
 _CALL_RUNTIME = f"""
@@ -134,10 +174,13 @@ class Program:
     name: str
     text: str
     results: tuple[jax.ShapeDtypeStruct, ...]
+    used: frozenset[int]
+    """The numbers of the inputs that it reads, among others."""
+    preparation: "Program | None" = None
 
     def load(self) -> Callable[..., Sequence[jax.Array]]:
         """Compiles it, and gives a function of arrays that holds no more than its name."""
-        target, results = machine.current(), self.results
+        target, results, used = machine.current(), self.results, self.used
         # JAX's persistent cache keeps the name, so the name must stand for the code.
         identity = f"{self.text}{target.triple}{target.cpu}{target.features}"
         name = f"jops_{self.name}_{hashlib.sha256(identity.encode()).hexdigest()[:24]}"
@@ -153,10 +196,12 @@ class Program:
             spoilt = [_spoilt(each) for each in results if target.checked]
             aliases = {len(inputs) + i: i for i in range(len(spoilt))}
             call = jax.ffi.ffi_call(name, results, input_output_aliases=aliases)
-            return call(*inputs, *spoilt)[:-1]
+            # An array that is not read need not be computed, or stored with the program.
+            given = (x if i in used else np.float32(0) for i, x in enumerate(inputs))
+            return call(*given, *spoilt)[:-1]
 
         return run
 
 
 def _spoilt(like: jax.ShapeDtypeStruct) -> jax.Array:
-    return jnp.full(like.shape, -1, np.int32).view(like.dtype)
+    return jnp.full(like.shape, -1, f"int{8 * like.dtype.itemsize}").view(like.dtype)

@@ -21,7 +21,7 @@ from jops.codegen.values import INDEX, INT32, Index, Value, call, minimum, selec
 ENTRY = "jops_run"
 """`(call frame, program) -> error`."""
 ALIGNMENT = 64
-MOST_OPERANDS = 16
+MOST_OPERANDS = 32
 SHARED = 2 * MOST_OPERANDS
 """The buffers of a phase are the operands, then the results, and here the shared memory."""
 

@@ -11,8 +11,9 @@ from jops.codegen import machine
 from jops.codegen.function import writing
 
 BOOL, INT32, INDEX, FLOAT, DOUBLE = "i1", "i32", "i64", "float", "double"
-_MANGLED = {FLOAT: "f32", DOUBLE: "f64"}
-_BITS = {BOOL: 1, INT32: 32, INDEX: 64, FLOAT: 32, DOUBLE: 64}
+INT8, INT16, HALF = "i8", "i16", "half"
+_MANGLED = {HALF: "f16", FLOAT: "f32", DOUBLE: "f64"}
+_BITS = {BOOL: 1, INT8: 8, INT16: 16, INT32: 32, INDEX: 64, HALF: 16, FLOAT: 32, DOUBLE: 64}
 
 
 class Value:
@@ -100,6 +101,9 @@ class Value:
     def __rshift__(self, other: int) -> "Value":
         return self._binary("ashr", "", other) if other else self
 
+    def __lshift__(self, other: int) -> "Value":
+        return self._binary("shl", "", other) if other else self
+
     def __and__(self, other: Any) -> Any:
         if isinstance(other, bool):
             return other and self
@@ -152,6 +156,15 @@ class Value:
         else:
             name = "zext" if self.element == BOOL else "sext" if wider else "trunc"
         return self.computed(f"{name} {self} to {result.type}", element)
+
+    def unsigned(self) -> "Value":
+        """A narrow integer's bits, as the low ones of an int32."""
+        return self.computed(f"zext {self} to {Value('', INT32, self.lanes).type}", INT32)
+
+    def split(self, element: str, count: int) -> "Value":
+        """The same bits, with each lane as `count` narrower ones."""
+        result = Value("", element, count * self.lanes)
+        return result.computed(f"bitcast {self} to {result.type}")
 
     def view(self, element: str) -> "Value":
         """The same bits as another type of their size."""

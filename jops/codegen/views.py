@@ -1,16 +1,20 @@
 """Arrays in a kernel's memory. A view holds the strides, so that kernels have no offsets."""
 
 import dataclasses
+import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-from jops.codegen import machine
+from jops.codegen import machine, storage
 from jops.codegen.control import Variable, grid
 from jops.codegen.function import writing
+from jops.codegen.records import address_of
+from jops.codegen.storage import itemsize
 from jops.codegen.values import (
     BOOL,
-    DOUBLE,
+    FLOAT,
     INDEX,
     INT32,
     Index,
@@ -20,6 +24,7 @@ from jops.codegen.values import (
     constant,
     minimum,
     select,
+    shuffle,
     splat,
 )
 
@@ -30,17 +35,20 @@ CHECK = "checked_address"
 """The function that a checked kernel passes each address through."""
 
 
-def itemsize(element: str) -> int:
-    return 8 if element in (DOUBLE, INDEX) else 4
-
-
 @dataclasses.dataclass(frozen=True)
 class Buffer:
-    """`address` writes the code that finds it, in whichever function is being written."""
+    """
+    Attributes:
+        address: Writes the code that finds it, in whichever function is being written.
+        zero_point: What is taken from each value that is loaded.
+        word: The offsets of the narrow values whose bits are loaded into one lane.
+    """
 
     address: Callable[[], str]
     element: str
     size: int
+    zero_point: "View | None" = None
+    word: range | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,7 +88,30 @@ class View:
         base = self._pointer or self.buffer.address()
         if isinstance(offset, int) and offset == 0:
             return base
-        return writing().pure(f"getelementptr {self.element}, ptr {base}, {as_value(offset)}")
+        element = storage.in_memory(self.element)
+        return writing().pure(f"getelementptr {element}, ptr {base}, {as_value(offset)}")
+
+    def less(self, zero_point: "View | None") -> "View":
+        """What it loads is less `zero_point`, also past the end of a row."""
+        return dataclasses.replace(
+            self, buffer=dataclasses.replace(self.buffer, zero_point=zero_point)
+        )
+
+    def in_words(self, axis: int) -> "View":
+        """Each lane that it loads has the bits of several neighbours along `axis`."""
+        count, stride = 4 // itemsize(self.element), self.strides[axis]
+        assert isinstance(stride, int)
+        buffer = dataclasses.replace(self.buffer, word=range(0, count * stride, stride))
+        view = self.narrow(axis, 0, self.shape[axis] // count, count)
+        return dataclasses.replace(view, buffer=buffer)
+
+    def within(self, other: "View") -> "View":
+        """The same cells of another array that has the shape of this one's."""
+        pointer = None
+        if self._pointer:
+            here, base = map(address_of, (self._pointer, self.buffer.address()))
+            pointer = other._advanced((here - base) // itemsize(self.element))
+        return View(other.buffer, self.shape, self.strides, pointer, self._offset)
 
     def __getitem__(self, index: Any) -> "View":
         if index is None:
@@ -157,19 +188,36 @@ class View:
             f"call ptr @{CHECK}(ptr {address}, {as_value(count * size)}, {limits})"
         )
 
+    def _decoded(self, bits: Value) -> Value:
+        value, zero_point = storage.decoded(bits, self.element), self.buffer.zero_point
+        return value - zero_point.get() if zero_point else value
+
+    def _read(self, load: Callable[["View"], Value]) -> Value:
+        if not self.buffer.word:
+            return self._decoded(load(self))
+        bits = 8 * itemsize(self.element)
+        parts = (load(self._with(self._axes, offset)).unsigned() for offset in self.buffer.word)
+        shifted = (part << i * bits for i, part in enumerate(parts))
+        return functools.reduce(operator.or_, shifted).view(FLOAT)
+
     def get(self) -> Value:
         """The first element."""
-        return Value(
-            writing().fresh(f"load {self.element}, ptr {self._address()}"), self.element
+        element = storage.in_memory(self.element)
+        return self._read(
+            lambda view: Value(
+                writing().fresh(f"load {element}, ptr {view._address()}"), element
+            )
         )
 
     def set(self, value: Any) -> None:
-        scalar = (
-            value.astype(self.element)
-            if isinstance(value, Value)
-            else constant(value, self.element)
+        scalar = value if isinstance(value, Value) else constant(value, self._in_registers)
+        writing().effect(
+            f"store {storage.encoded(scalar, self.element)}, ptr {self._address()}"
         )
-        writing().effect(f"store {scalar}, ptr {self._address()}")
+
+    @property
+    def _in_registers(self) -> str:
+        return FLOAT if self.element in storage.NARROW else self.element
 
     def broadcast(self) -> Value:
         """The first element in every lane."""
@@ -187,29 +235,34 @@ class View:
 
     def load(self, lanes: int | None = None) -> Value:
         """The first vector of a contiguous row, with zeros past the row's end."""
-        zeros = constant(0, self.element, lanes or machine.current().lanes)
-        count, mask = self._mask(zeros.lanes)
+        return self._read(lambda view: view._load_bits(lanes or machine.current().lanes))
+
+    def _load_bits(self, lanes: int) -> Value:
+        zeros = Value("zeroinitializer", storage.in_memory(self.element), lanes)
+        (count, mask), alignment = self._mask(lanes), min(itemsize(self.element), 4)
         pointer = f"ptr {self._address(count)}"
         if mask is None:
-            name = writing().fresh(f"load {zeros.type}, {pointer}, align 4")
+            name = writing().fresh(f"load {zeros.type}, {pointer}, align {alignment}")
         else:
             masked = f"llvm.masked.load.{zeros.mangled}.p0"
-            name = call(zeros.type, masked, pointer, "i32 4", mask, zeros)
-        return Value(name, self.element, zeros.lanes)
+            name = call(zeros.type, masked, pointer, f"i32 {alignment}", mask, zeros)
+        return Value(name, zeros.element, lanes)
 
     def store(self, vector: Any) -> None:
         """Writes as much of a vector as fits a contiguous row."""
         if not isinstance(vector, Value):
-            vector = constant(vector, self.element, machine.current().lanes)
-        vector = vector.astype(self.element)
-        count, mask = self._mask(vector.lanes)
+            vector = constant(vector, self._in_registers, machine.current().lanes)
+        vector = storage.encoded(vector, self.element)
+        (count, mask), alignment = self._mask(vector.lanes), min(itemsize(self.element), 4)
         pointer = f"ptr {self._address(count)}"
+        if mask is not None and isinstance(count, int) and count > 0 and alignment < 4:
+            # LLVM writes four bytes for a masked store of one lane that it has narrowed.
+            vector, mask = shuffle(vector, vector, range(count)), None
         if mask is None:
-            writing().effect(f"store {vector}, {pointer}, align 4")
+            writing().effect(f"store {vector}, {pointer}, align {alignment}")
         else:
-            call(
-                "void", f"llvm.masked.store.{vector.mangled}.p0", vector, pointer, "i32 4", mask
-            )
+            masked = f"llvm.masked.store.{vector.mangled}.p0"
+            call("void", masked, vector, pointer, f"i32 {alignment}", mask)
 
     def add(self, vector: Value, restart: Any = False) -> None:
         """Adds in the view's own precision. With `restart`, it overwrites."""

@@ -26,8 +26,8 @@ from jops.compat.attributes import (
     padding_for_size,
     refuse_unknown,
 )
+from jops.lowerings.arithmetic import power
 from jops.ops import adaptive, conv, pool
-from jops.ops.arithmetic import power
 from jops.ops.dispatch import as_array
 from jops.shapes.arguments import PerAxis, choice, flag, per_axis
 from jops.shapes.dtypes import is_inexact

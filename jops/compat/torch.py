@@ -18,9 +18,9 @@ from jax.typing import ArrayLike
 
 from jops.compat.attributes import axes, channels_first, frontend
 from jops.compat.means import truncated_mean
+from jops.lowerings.arithmetic import power
 from jops.ops import adaptive, conv, pool, unpool
 from jops.ops.adaptive import OutputSize
-from jops.ops.arithmetic import power
 from jops.ops.dispatch import as_array
 from jops.shapes.arguments import PerAxis, choice, frozen, per_axis, real
 from jops.shapes.errors import ShapeError

@@ -9,15 +9,18 @@ from typing import cast
 from jops.codegen import machine
 from jops.codegen.control import loop, when
 from jops.codegen.kernel import Kernel
+from jops.codegen.storage import itemsize
 from jops.codegen.values import Index, equal, minimum
 from jops.codegen.views import View
 from jops.kernels.boxes import CACHE, Box, Boxes, even_piece, length
 from jops.kernels.copying import fill
-from jops.kernels.operands import Epilogue, Operands
+from jops.kernels.epilogue import Epilogue, Signature
+from jops.kernels.operands import Operands
 from jops.kernels.partial_sums import PartialSums
 from jops.kernels.rows import row_sums
 from jops.kernels.tile import LONGEST_SUM, panel_for
 from jops.kernels.walk import Walk
+from jops.shapes.layout import Shape
 from jops.shapes.sizes import ceil_div
 
 
@@ -65,15 +68,15 @@ class Shares:
 
 
 def each_box(
-    kernel: Kernel, shares: Shares, boxes: Boxes, has_bias: bool
+    kernel: Kernel, shares: Shares, boxes: Boxes, signature: Signature
 ) -> Iterator[tuple[Operands, Box, Index]]:
     """The whole kernel, around a body that adds one box to one block of the gradient.
 
     The body gets the block's channels of each array, the box, and the block's first column.
     The bias's gradient is summed here, while the box is in the cache.
     """
-    walk, phase = shares.walk, [0] * shares.walk.rank
-    x, dy = kernel.input(walk.source_shape), kernel.input(walk.target_shape)
+    walk, phase, has_bias = shares.walk, [0] * shares.walk.rank, signature.has_bias
+    x, dy = (_data(kernel, each, signature) for each in (walk.source_shape, walk.target_shape))
     shapes = [walk.geometry.shape("w"), *[walk.target_shape[-1:]] * has_bias]
     steps = ceil_div(boxes.size, LONGEST_SUM)
     sums = [
@@ -101,6 +104,14 @@ def each_box(
                 _add_rows(pixels, cast(View, bias))
     for each in sums:
         each.add_up()
+
+
+def _data(kernel: Kernel, shape: Shape, signature: Signature) -> View:
+    """A word holds the same cell of neighbouring samples."""
+    if not signature.words:
+        return kernel.input(shape, signature.source)
+    samples = shape[0] * 4 // itemsize(signature.words)
+    return kernel.input((samples, *shape[1:]), signature.source).in_words(0)
 
 
 def _add_rows(rows: View, total: View) -> None:

@@ -4,29 +4,13 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 
 from jops.codegen.kernel import Kernel
-from jops.codegen.values import Index, Value, minimum
+from jops.codegen.storage import itemsize
+from jops.codegen.values import FLOAT, Index, minimum
 from jops.codegen.views import View
 from jops.kernels.boxes import Box, Boxes, length
+from jops.kernels.epilogue import Epilogue, Signature
 from jops.kernels.walk import Walk
 from jops.shapes.sizes import ceil_div
-
-
-@dataclasses.dataclass(frozen=True)
-class Epilogue:
-    """What happens to a sum between its register and the result."""
-
-    bias: View | None
-
-    def narrow(self, start: Index, count: Index) -> "Epilogue":
-        """For some of the channels."""
-        return Epilogue(self.bias and self.bias.narrow(0, start, count))
-
-    def store(self, sums: Sequence[Sequence[Value]], rows: Sequence[View]) -> None:
-        """Each row of the result gets one list of vectors."""
-        biases = [vector.load() for vector in self.bias.vectors()] if self.bias else None
-        for vectors, row in zip(sums, rows, strict=True):
-            for i, (vector, place) in enumerate(zip(vectors, row.vectors(), strict=True)):
-                place.store(vector + biases[i] if biases else vector)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,14 +29,19 @@ class Operands:
     epilogue: Epilogue
 
     @classmethod
-    def across(cls, kernel: Kernel, walk: Walk, has_bias: bool) -> "Operands":
+    def across(cls, kernel: Kernel, walk: Walk, signature: Signature) -> "Operands":
         """Those of the forward pass or the input gradient."""
-        source, weights = (
-            kernel.input(walk.source_shape),
-            kernel.input(walk.geometry.shape("w")),
-        )
-        bias = kernel.input(walk.target_shape[-1:]) if has_bias else None
-        return cls(walk, source, weights, kernel.output(walk.target_shape), Epilogue(bias))
+        s, shape = signature, walk.geometry.shape("w")
+        # A word is moved about as the bits of a float.
+        source = kernel.input(walk.source_shape, FLOAT if s.words else s.source)
+        if s.words and not walk.transposed:
+            depth = walk.depth * 4 // itemsize(s.words)
+            weights = kernel.input((*shape[:-2], depth, shape[-1]), s.weights).in_words(-2)
+        else:
+            weights = kernel.input(shape, FLOAT if s.words else s.weights)
+        epilogue = Epilogue.of(kernel, s, walk.target_shape, walk.target_shape[-1])
+        source = source if s.words else source.less(epilogue.zero_point)
+        return cls(walk, source, weights, epilogue.results[0], epilogue)
 
     def items(
         self, kernel: Kernel, boxes: Boxes, panels: int, share: int

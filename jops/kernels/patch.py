@@ -132,7 +132,9 @@ class Patch:
         self.shape = (box[0], *(span.size for span in self.spans))
         self._memory = None if pitch is None else kernel.scratch((*self.shape, pitch))
 
-    def read(self, source: View, box: Box, copy: CopyLine = copy_line) -> View:
+    def read(
+        self, source: View, box: Box, copy: CopyLine = copy_line, padding: Index = 0
+    ) -> View:
         """`(samples, *cells, channels)` of the source gives the same of the patch."""
         source = source.narrow(0, box.starts[0], box.sizes[0])
         starts = list(zip(self.spans, box.starts[1:], strict=True))
@@ -158,7 +160,7 @@ class Patch:
                     )
                 for side in loop(2):
                     start, stop = select(side < 1, 0, high), select(side < 1, low, count)
-                    fill(line[place + start : place + stop].merge(0, 2))
+                    fill(line[place + start : place + stop].merge(0, 2), padding)
         return self._memory[: box.sizes[0], ..., : source.shape[-1]]
 
     def windows(self, cells: View, counts: Sequence[Index], phase: Sequence[Index]) -> View:

@@ -4,24 +4,29 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from jops.codegen import machine
 from jops.codegen.control import Variable, loop, when
-from jops.codegen.values import FLOAT, Index, Value, constant, multiply_add, pinned
+from jops.codegen.storage import BYTES, add_products
+from jops.codegen.values import FLOAT, INT32, Index, Value, constant, pinned
 from jops.codegen.views import View
 from jops.kernels.boxes import even_piece
 from jops.shapes.sizes import ceil_div
 
 LONGEST_SUM = 384
-"""A float32 sum of this many equal terms is within 1e-5. Longer ones are made in blocks."""
+"""A float32 sum of this many equal terms is within 1e-5. Longer ones are made in blocks.
+
+It also holds the sum of this many products of bytes exactly.
+"""
 _MOST_ROWS = 12
 
 
 class Tile:
-    def __init__(self, rows: int, columns: int = 1) -> None:
-        zero = constant(0, FLOAT, machine.current().lanes)
+    def __init__(self, rows: int, columns: int = 1, words: str | None = None) -> None:
+        zero = constant(0, INT32 if words in BYTES else FLOAT, machine.current().lanes)
+        self._words = words
         self.sums = [[Variable(zero) for _ in range(columns)] for _ in range(rows)]
 
     def add_product(self, row: int, column: int, a: Value, b: Value) -> None:
         total = self.sums[row][column]
-        total.value = multiply_add(a, b, total.value)
+        total.value = add_products(a, b, total.value, self._words)
 
     def add_outer(self, left: Iterable[Value], right: Sequence[Value]) -> None:
         """`left` is made one value at a time, so that one register serves for it."""
@@ -66,13 +71,13 @@ def panel_widths(start: Index, panel: int, total: int) -> Iterator[int]:
             yield total - whole
 
 
-def product(rows: Sequence[View], matrix: View, width: int) -> Tile:
+def product(rows: Sequence[View], matrix: View, width: int, words: str | None = None) -> Tile:
     """Each row is `(runs, depth)`, and `matrix` is `(runs, depth, width or more)`.
 
     Each vector of the matrix is loaded once for all rows.
     """
     vectors = ceil_div(width, machine.current().lanes)
-    sums, (count, depth) = Tile(len(rows), vectors), rows[0].shape
+    sums, (count, depth) = Tile(len(rows), vectors, words), rows[0].shape
     for run in loop(count):
         scalars, weights = [row[run] for row in rows], matrix[run]
         for k in loop(depth):

@@ -58,14 +58,15 @@ class Split(NamedTuple):
         function: Callable[..., list[jax.Array]],
         operands: Sequence[jax.Array],
         has_batch: Sequence[bool],
-        is_summed: bool = False,
+        is_summed: Sequence[bool],
     ) -> list[jax.Array]:
         """Each result has the batch too, unless it `is_summed` over the batch."""
 
         def on_shard(*shards: jax.Array) -> list[jax.Array]:
             with self.local.as_current():
                 results = function(*shards)
-            return lax.psum(results, self.axes) if is_summed else results
+            each = zip(results, is_summed, strict=True)
+            return [lax.psum(y, self.axes) if summed else y for y, summed in each]
 
         mesh: Any = self.target.mesh
         whole, split = PartitionSpec(), PartitionSpec(self.axes)
@@ -74,7 +75,7 @@ class Split(NamedTuple):
             mesh=mesh,
             axis_names=set(mesh.axis_names) - set(mesh.manual_axes),
             in_specs=tuple(split if each else whole for each in has_batch),
-            out_specs=whole if is_summed else split,
+            out_specs=[whole if each else split for each in is_summed],
             check_vma=False,
         )(*operands)
 

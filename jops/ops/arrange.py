@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
 
 import jax
-from jax import lax
 
 from jops.ops.sharding import Cuts, Sources
 from jops.primitives.reorder import inverse, reorder
@@ -14,7 +13,12 @@ Transpose: TypeAlias = Callable[[jax.Array, Shape], jax.Array]
 
 
 def transpose_for(implementation: str | None) -> Transpose:
-    return lax.transpose if implementation == "xla" else reorder
+    return transposed if implementation == "xla" else reorder
+
+
+def transposed(x: jax.Array, permutation: Shape) -> jax.Array:
+    """A NumPy array stays one."""
+    return x.transpose(permutation)
 
 
 def _digits(layout: Layout, order: Sequence[str]) -> Shape:
@@ -29,7 +33,7 @@ def _digits(layout: Layout, order: Sequence[str]) -> Shape:
 
 
 def unpack(
-    x: jax.Array, layout: Layout, order: Sequence[str], transpose: Transpose = lax.transpose
+    x: jax.Array, layout: Layout, order: Sequence[str], transpose: Transpose = transposed
 ) -> jax.Array:
     """Gives `x` one axis per name in `order`."""
     sizes = layout.sizes(x.shape)
@@ -37,7 +41,7 @@ def unpack(
 
 
 def pack(
-    x: jax.Array, order: Sequence[str], layout: Layout, transpose: Transpose = lax.transpose
+    x: jax.Array, order: Sequence[str], layout: Layout, transpose: Transpose = transposed
 ) -> jax.Array:
     """The inverse of `unpack`."""
     shape = layout.shape(dict(zip(order, x.shape, strict=True)))
@@ -46,15 +50,13 @@ def pack(
 
 
 def to_canonical(
-    x: jax.Array, layout: Layout, frame: Frame, transpose: Transpose = lax.transpose
+    x: jax.Array, layout: Layout, frame: Frame, transpose: Transpose = transposed
 ) -> jax.Array:
     x = unpack(x, layout, frame.order, transpose)
     return x.reshape(frame.batch, *x.shape[len(frame.batch_shape) :])
 
 
-def from_canonical(
-    y: jax.Array, frame: Frame, transpose: Transpose = lax.transpose
-) -> jax.Array:
+def from_canonical(y: jax.Array, frame: Frame, transpose: Transpose = transposed) -> jax.Array:
     y = y.reshape(*frame.batch_shape, *y.shape[1:])
     return pack(y, frame.order, frame.out_layout, transpose)
 

@@ -1,6 +1,5 @@
 """Turns a checked convolution into a function of its arrays."""
 
-import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,8 +7,9 @@ import jax
 import numpy as np
 from jax import ShapeDtypeStruct
 
+from jops.lowerings import formulas
 from jops.lowerings.conv import xla
-from jops.lowerings.conv.epilogue import Epilogue
+from jops.lowerings.conv.epilogue import Epilogue, Operands, with_bias
 from jops.lowerings.conv.problem import Problem
 from jops.lowerings.conv.select import parse_implementation
 from jops.lowerings.target import Target
@@ -26,43 +26,63 @@ from jops.ops.dispatch import Plan
 from jops.ops.margins import extended, folded
 from jops.ops.sharding import Sources
 from jops.primitives import conv as primitives
+from jops.primitives import fused
 from jops.shapes.conv_call import ConvCall, ConvOptions, parse_conv
 from jops.shapes.dtypes import is_inexact
+from jops.shapes.formula import IDENTITY, Formula, Tape
 from jops.shapes.geometry import ConvGeometry, ConvPass
 from jops.shapes.kernel import Kind
 
-_NO_EPILOGUE = Epilogue()
 _KINDS = {"conv_transpose": Kind.TRANSPOSED, "depthwise_conv": Kind.DEPTHWISE}
 
 
 def bind(
     conv_pass: ConvPass,
-    a: jax.Array,
-    b: jax.Array,
+    given: Operands,
     geometry: ConvGeometry,
     out_dtype: np.dtype,
     implementation: str | None,
-    epilogue: Epilogue = _NO_EPILOGUE,
-    addends: Sequence[jax.Array] = (),
+    formula: Formula = IDENTITY,
+    is_partial: bool = False,
 ) -> jax.Array:
-    """One of the three passes, on operands in the canonical order."""
+    """One of the three passes on canonical operands, and a formula of its sums."""
+    a, b, bias, *_ = given
     # Integers stay narrow until a lowering needs otherwise. Derivatives need one float type.
     if is_inexact(geometry.dtype):
-        a, b = a.astype(geometry.dtype), b.astype(geometry.dtype)
+        a, b = a.astype(geometry.dtype), b.astype(geometry.dtype, copy=False)
     if implementation == "xla":
-        target = Target.while_tracing(jax.typeof(a))
-        sums = xla.definition(a, b, Problem(conv_pass, geometry, target, geometry.sum_dtype))
-        return epilogue.apply(sums, addends).astype(out_dtype)
-    return primitives.bind(
-        conv_pass,
-        a,
-        b,
-        *addends,
-        geometry=geometry,
-        out_dtype=out_dtype,
-        implementation=implementation,
-        epilogue=epilogue,
+        problem = Problem(
+            conv_pass, geometry, Target.while_tracing(jax.typeof(a)), geometry.sum_dtype
+        )
+        return with_bias(xla.definition(a, b, problem), bias).astype(out_dtype)
+    params: Any = {"geometry": geometry, "implementation": implementation}
+    is_fixed = (
+        isinstance(b, np.ndarray)
+        and conv_pass is not ConvPass.KERNEL_GRAD
+        and can_fuse(geometry)
     )
+    if formula == IDENTITY and not is_fixed and given.zero_point is None:
+        epilogue = Epilogue(bias is not None, is_partial=is_partial)
+        operands = Operands(a, b, bias).flat()
+        return primitives.bind(
+            conv_pass, *operands, out_dtype=out_dtype, epilogue=epilogue, **params
+        )
+    sums = out_dtype if is_inexact(geometry.dtype) else geometry.sum_dtype
+    given = given._replace(a=a, b=fused.Fixed(np.ascontiguousarray(b)) if is_fixed else b)
+    return fused.bind(
+        conv_pass, given, formula, [out_dtype], out_dtype=sums, is_partial=is_partial, **params
+    )[0]
+
+
+def can_fuse(geometry: ConvGeometry) -> bool:
+    """A formula is evaluated in float32 at most."""
+    return geometry.dtype in (*formulas.FLOATS, np.int8)
+
+
+def _formula(has_residual: bool, activation: str | None) -> Formula | None:
+    last = IDENTITY if activation is None else formulas.of_activation(activation)
+    tape = Tape(1 + has_residual)
+    return last and tape.formula(tape.apply(last, tape("add", 0, 1) if has_residual else 0))
 
 
 def canonical_kernel(w: jax.Array, call: ConvCall) -> jax.Array:
@@ -108,7 +128,7 @@ def plan(
     forced = parse_implementation(implementation, g)
     transpose = transpose_for(forced)
     name = None if activation is None else parse_activation(activation)
-    is_transposed, is_whole = call.kind is Kind.TRANSPOSED, not is_inexact(g.dtype)
+    is_transposed, is_narrow = call.kind is Kind.TRANSPOSED, call.out_dtype == g.dtype
     dtype = g.sum_dtype if unrounded else call.out_dtype
 
     def run(
@@ -117,21 +137,26 @@ def plan(
         x, w = to_canonical(x, frame.layout, frame, transpose), canonical_kernel(w, call)
         if residual is not None:
             residual = to_canonical(residual, frame.out_layout, frame, transpose)
-        epilogue, addends = Epilogue.of(bias, residual, name)
-        epilogue = dataclasses.replace(
-            epilogue, is_partial=unrounded and call.out_dtype == g.dtype
-        )
         conv_pass = ConvPass.INPUT_GRAD if is_transposed else ConvPass.FORWARD
         if not is_transposed:
             x = extended(x, call.margins, call.padding_mode)
-        # An activation may make floats of integer sums, and margins fold back before a bias.
-        if (is_whole and name) or (is_transposed and call.padding_mode != "zeros"):
-            y = bind(conv_pass, x, w, g, g.sum_dtype, forced)
-            if is_transposed:
-                y = folded(y, call.margins, call.padding_mode, call.out_sizes)
-            y = rounded(epilogue.apply(y, addends), dtype, options["out_dtype"])
+        extras = [] if residual is None else [residual]
+        formula, folds = (
+            _formula(bool(extras), name),
+            is_transposed and call.padding_mode != "zeros",
+        )
+        are_floats = {g.dtype, dtype, *(each.dtype for each in extras)} <= set(formulas.FLOATS)
+        if formula and not folds and (formula == IDENTITY or (are_floats and forced != "xla")):
+            given = Operands(x, w, bias, extras=extras)
+            y = bind(conv_pass, given, g, dtype, forced, formula, unrounded and is_narrow)
         else:
-            y = bind(conv_pass, x, w, g, dtype, forced, epilogue, addends)
+            # Margins fold back before a bias.
+            given = Operands(x, w, None if folds else bias)
+            y = bind(conv_pass, given, g, g.sum_dtype, forced, is_partial=is_narrow)
+            if folds:
+                y = with_bias(folded(y, call.margins, call.padding_mode, call.out_sizes), bias)
+            y = y if residual is None else y + residual.astype(y.dtype)
+            y = rounded(getattr(jax.nn, name)(y) if name else y, dtype, options["out_dtype"])
         return from_canonical(y, frame, transpose)
 
     return conv_plan(call, run)

@@ -15,7 +15,8 @@ import numpy as np
 from jax import ShapeDtypeStruct
 
 from jops.ops import sharding
-from jops.primitives.base import standard_promotion
+from jops.primitives.base import is_staged, standard_promotion
+from jops.primitives.fused import known
 from jops.shapes.arguments import frozen
 from jops.shapes.errors import ShapeError
 
@@ -77,13 +78,31 @@ def dispatch(
         raise
     if (calls := trail.get()) is not None:
         calls.append(f"{op} on {specs[0] and specs[0][0]}")
-    return function(*operands)
+    if (weights := _closed_over_weights(arrays, operands)) is None:
+        return function(*operands)
+    x, _, *others = operands
+    named = functools.wraps(function, updated=())
+    return jax.jit(named(lambda x, *others: function.__wrapped__(x, weights, *others)))(
+        x, *others
+    )
+
+
+def _closed_over_weights(arrays: dict[str, Any], operands: list[Any]) -> np.ndarray | None:
+    """As NumPy's, which stay known while a plan rearranges them. Kernels pack them once."""
+    given = arrays.get("w", arrays.get("rhs"))
+    if given is None or isinstance(given, jax.core.Tracer):
+        return None
+    if (
+        not isinstance(operands[0], jax.core.Tracer)
+        or jax.default_backend() != "cpu"
+        or not is_staged()
+    ):
+        return None
+    return known(given) if isinstance(given, jax.Array) else np.array(given, operands[1].dtype)
 
 
 @functools.lru_cache(maxsize=2048)
-def _compiled(
-    planner: Callable[..., Plan], op: str, specs: Any, static: Any, _: Any
-) -> Callable[..., Any]:
+def _compiled(planner: Callable[..., Plan], op: str, specs: Any, static: Any, _: Any) -> Any:
     options = dict(static)
     out_sharding = options.pop("out_sharding", None)
 

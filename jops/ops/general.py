@@ -11,6 +11,7 @@ import numpy as np
 from jax import ShapeDtypeStruct, lax
 from jax.typing import ArrayLike, DTypeLike
 
+from jops.lowerings.conv.epilogue import Operands
 from jops.lowerings.conv.weights import adjoint_kernel, swap_channels
 from jops.lowerings.edges import spread_out
 from jops.ops.conv_plan import bind
@@ -178,7 +179,7 @@ def _convolve(
             in_channels=x_shape[-1],
             out_channels=y_shape[-1],
         )
-        return bind(conv_pass, a, b, geometry, dtype, None)
+        return bind(conv_pass, Operands(a, b), geometry, dtype, None)
 
     taps, lows = w.shape[:-2], [low for low, _ in params["padding"]]
     strides, gaps, dilation = (

@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jops.lowerings import cells
+from jops.lowerings.conv import zero_points
+from jops.lowerings.conv.epilogue import Operands
 from jops.ops.conv_plan import bind
 from jops.ops.margins import extended
 from jops.shapes import dtypes
@@ -31,8 +32,10 @@ def integer_sums(
     )
     taps = math.prod(g.taps)
     dtypes.check_int32_sum(taps, x_reach * w_reach, "Split the window of `w`.")
-    x, x_zero = _as_int8(extended(x, call.margins, call.padding_mode), x_zero)
-    w, w_zero = _as_int8(w, w_zero)
+    x, x_zero = zero_points.as_bytes(
+        extended(x, call.margins, call.padding_mode), x_zero, np.int8
+    )
+    w, w_zero = zero_points.as_bytes(w, w_zero, np.int8)
     run = MAX_INDEX // (x_reach * w_reach * taps)
     if not are_static(run, g.group_in) or g.group_in <= run:
         return [_sums(x, w, x_zero, w_zero, g, forced)]
@@ -55,43 +58,19 @@ def real_total(parts: list[jax.Array]) -> jax.Array:
     return jnp.where(jnp.abs(rough) < 2.0**30, exact.astype(np.float32), rough)
 
 
-def _as_int8(values: jax.Array, zero_point: Any) -> tuple[jax.Array, Any]:
-    """The same real values as int8, for which processors have fast products."""
-    zero = None if zero_point is None else zero_point.astype(np.int32)
-    if values.dtype == np.int8:
-        return values, zero
-    shifted = (values ^ np.uint8(128)).astype(np.int8)
-    return shifted, jnp.int32(-128) if zero is None else zero - 128
-
-
 def _sums(
     x: jax.Array, w: jax.Array, x_zero: Any, w_zero: Any, g: ConvGeometry, forced: str | None
 ) -> jax.Array:
     """`sum((x - a) * (w - b)) = sum(x * w) - b * sum(x) - a * sum(w - b)`, over the data."""
-    y = bind(ConvPass.FORWARD, x, w, g, _INT32, forced)
+    y = bind(ConvPass.FORWARD, Operands(x, w), g, _INT32, forced)
     if w_zero is not None:
         per_group = dataclasses.replace(g, out_channels=g.groups)
         ones = jnp.ones_like(w, shape=per_group.shape("w"))
-        totals = bind(ConvPass.FORWARD, x, ones, per_group, _INT32, forced)
+        totals = bind(ConvPass.FORWARD, Operands(x, ones), per_group, _INT32, forced)
         y -= w_zero * jnp.repeat(totals, g.group_out, -1)
     if x_zero is not None:
-        # As a product: XLA takes seconds to fold a sum of constant weights.
-        weights = jnp.matmul(
-            jnp.ones((1, g.group_in), np.int8), w, preferred_element_type=_INT32
-        )[..., 0, :]
+        weights = zero_points.sums_of_taps(w)
         if w_zero is not None:
             weights -= g.group_in * w_zero.reshape(-1)
-        y -= x_zero * _over_taps_in_data(weights, g)
+        y -= x_zero * zero_points.over_taps_in_data(weights, g)
     return y
-
-
-def _over_taps_in_data(weights: jax.Array, g: ConvGeometry) -> jax.Array:
-    """`(*taps, O) -> (*outputs, O)`, without the taps that fall on padding."""
-    for axis, (window, n) in enumerate(zip(g.windows, g.sizes, strict=True)):
-        if window.low == window.high == 0:
-            weights = weights.sum(axis, np.int32, keepdims=True)
-            continue
-        outputs, taps = cells.grid((window.output_size(n), window.size))
-        in_data = jnp.asarray(cells.source(window, n, outputs, taps) >= 0, np.int32)
-        weights = jnp.moveaxis(jnp.tensordot(in_data, weights, (1, axis)), 0, axis)
-    return weights

@@ -11,9 +11,9 @@ import numpy as np
 from jax import ShapeDtypeStruct, lax
 
 from jops.lowerings import cells
+from jops.lowerings.arithmetic import power
 from jops.lowerings.pool.select import parse_implementation
 from jops.ops import pool_plan
-from jops.ops.arithmetic import power
 from jops.ops.dispatch import Plan
 from jops.shapes import dtypes
 from jops.shapes.arguments import positive_number

@@ -13,12 +13,12 @@ from jax import ShapeDtypeStruct, lax
 from jax.core import min_dim
 
 from jops.lowerings import cells
+from jops.lowerings.arithmetic import exact_quotient
 from jops.lowerings.edges import apart_from_padding
 from jops.lowerings.pool import reduce_window, xla
 from jops.lowerings.pool.problem import divided
 from jops.lowerings.pool.select import parse_implementation
 from jops.lowerings.target import Target
-from jops.ops.arithmetic import exact_quotient
 from jops.ops.arrange import cuts_along, from_canonical, same_axes, to_canonical, transpose_for
 from jops.ops.dispatch import Plan
 from jops.primitives.pool import argmax_pool_p, max_pool_p, sum_pool_p

@@ -9,7 +9,7 @@ import numpy as np
 from jax import ShapeDtypeStruct, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jops.ops.arithmetic import exact_quotient
+from jops.lowerings.arithmetic import exact_quotient
 from jops.ops.dispatch import Plan, as_array, dispatch
 from jops.shapes import dtypes
 from jops.shapes.arguments import integer

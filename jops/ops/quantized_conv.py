@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from typing import Any, NamedTuple, SupportsIndex
 
 import jax
@@ -9,14 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from jops.lowerings.conv.epilogue import Epilogue
+from jops.lowerings import formulas
+from jops.lowerings.arithmetic import exact_quotient
+from jops.lowerings.conv.epilogue import Operands
 from jops.lowerings.conv.select import parse_implementation
 from jops.ops import conv_plan
 from jops.ops.activations import Activation, by_name, parse_activation
-from jops.ops.arithmetic import exact_quotient
 from jops.ops.arrange import from_canonical, to_canonical
 from jops.ops.dispatch import Plan, as_array, dispatch
 from jops.ops.integer_sums import integer_sums, real_total
+from jops.ops.margins import extended
 from jops.ops.quantize import (
     check_real,
     check_scale,
@@ -31,7 +34,12 @@ from jops.shapes import dtypes
 from jops.shapes.arguments import PerAxis
 from jops.shapes.conv_call import ConvCall
 from jops.shapes.errors import ShapeError
+from jops.shapes.formula import IDENTITY, Formula, Tape
+from jops.shapes.geometry import ConvPass
 from jops.shapes.padding import Padding
+from jops.shapes.sizes import surely_less
+
+_HALF_OF_INT32 = 2**30
 
 
 class _Operands(NamedTuple):
@@ -220,11 +228,7 @@ def _plan(
         given = given._replace(
             **{k: whole(v) for k, v in given._asdict().items() if "zero" in k and v is not None}
         )
-        zero_points = (given.x_zero_point, given.w_zero_point)
-        parts = integer_sums(given.x, given.w, *zero_points, call, forced)
-        if given.x_scale is None:
-            return from_canonical(functools.reduce(jnp.add, parts), frame)
-        return from_canonical(_rescaled(parts, given, name, result), frame)
+        return from_canonical(_convolved(given, call, forced, name, result), frame)
 
     per_channel = [
         i for i, spec in enumerate(specs) if i > 3 and spec is not None and spec.size > 1
@@ -232,31 +236,106 @@ def _plan(
     return conv_plan.conv_plan(call, run, per_channel)
 
 
-def _rescaled(
-    parts: list[jax.Array], given: _Operands, activation: str | None, dtype: np.dtype
+def _convolved(
+    given: _Operands,
+    call: ConvCall,
+    forced: str | None,
+    activation: str | None,
+    dtype: np.dtype,
 ) -> jax.Array:
-    def real(value: jax.Array | None) -> Any:
-        return 0 if value is None else value.astype(np.float32)
-
-    step = real(given.x_scale) * real(given.w_scale)
-    addends = []
-    if given.bias is not None:
-        bias = given.bias.reshape(*[1] * (parts[0].ndim - 1), -1)
-        if dtypes.is_inexact(bias.dtype):
-            addends.append(real(bias))
-        else:
-            parts = [*parts, bias]
-    if given.residual is not None:
-        scale = 1 if given.residual_scale is None else real(given.residual_scale)
-        addends.append((real(given.residual) - real(given.residual_zero_point)) * scale)
-    sums = real_total(parts)
-    if given.out_scale is not None and not addends and activation is None:
-        # One multiplier, as integer runtimes use, so that ties fall as theirs do.
-        steps = sums * exact_quotient(step, real(given.out_scale))
-        return saturated(steps, real(given.out_zero_point), dtype)
-    y = Epilogue(activation=activation).apply(sums * step, addends)
-    if given.out_scale is None:
-        return y.astype(dtype)
-    return saturated(
-        exact_quotient(y, real(given.out_scale)), real(given.out_zero_point), dtype
+    g, bias = call.geometry, given.bias
+    has_whole_bias = bias is not None and not dtypes.is_inexact(bias.dtype)
+    is_short = surely_less(math.prod(g.shape("w")[:-1]) * 255 * 128, _HALF_OF_INT32)
+    is_centred = given.w.dtype == np.int8 and given.w_zero_point is None
+    last = IDENTITY if activation is None else formulas.of_activation(activation)
+    if last is None:
+        real = given._replace(out_scale=None)
+        y = getattr(jax.nn, activation or "")(
+            _convolved(real, call, forced, None, formulas.FLOATS[0])
+        )
+        if given.out_scale is None:
+            return y.astype(dtype)
+        return saturated(
+            exact_quotient(y, _real(given.out_scale)), _real(given.out_zero_point), dtype
+        )
+    if not (is_short and is_centred and forced != "xla"):
+        zero_points = (given.x_zero_point, given.w_zero_point)
+        parts = integer_sums(given.x, given.w, *zero_points, call, forced)
+        if given.x_scale is None:
+            return functools.reduce(jnp.add, parts)
+        formula, extras = _rescaling(given, last, None, dtype)
+        sums = real_total([*parts, _per_channel(bias, g.rank)] if has_whole_bias else parts)
+        return formulas.evaluate(formula, [sums, *extras], np.float32)[0].astype(dtype)
+    x, zero = extended(given.x, call.margins, call.padding_mode), given.x_zero_point
+    zero = jnp.zeros((), np.int32) if zero is None and x.dtype == np.uint8 else zero
+    operands = Operands(
+        x, given.w, zero_point=None if zero is None else zero.astype(np.int32).reshape(1)
     )
+    if given.x_scale is None:
+        return conv_plan.bind(ConvPass.FORWARD, operands, g, g.sum_dtype, forced)
+    excess = None
+    if has_whole_bias:
+        # What could overflow with the sums is added as a float instead.
+        wide = bias if bias.dtype.itemsize >= 4 else bias.astype(np.int32)
+        part = jnp.clip(wide, -_HALF_OF_INT32 * (wide.dtype.kind == "i"), _HALF_OF_INT32)
+        operands, excess = operands._replace(bias=part.astype(np.int32)), wide - part
+    formula, extras = _rescaling(given, last, excess, dtype)
+    return conv_plan.bind(
+        ConvPass.FORWARD, operands._replace(extras=extras), g, dtype, forced, formula
+    )
+
+
+def _real(value: jax.Array | None) -> Any:
+    return 0.0 if value is None else value.astype(np.float32)
+
+
+def _per_channel(values: jax.Array, rank: int) -> jax.Array:
+    return values.reshape(*[1] * (rank + 1), -1)
+
+
+def _rescaling(
+    given: _Operands, activation: Formula, excess: jax.Array | None, dtype: np.dtype
+) -> tuple[Formula, list[jax.Array]]:
+    """From the sums to the result, and the further arrays that it reads."""
+    tape, rank = Tape(len(_Operands._fields)), given.x.ndim - 2
+    extras: list[jax.Array] = []
+
+    def read(array: Any) -> Any:
+        if array is None:
+            return 0.0
+        is_listed = array.dtype in (*formulas.FLOATS, *formulas.BYTES)
+        array = array if is_listed else array.astype(np.float32)
+        extras.append(_per_channel(array, rank) if array.ndim == 1 else array)
+        return len(extras)
+
+    step, y = _real(given.x_scale) * _real(given.w_scale), 0
+    if excess is not None:
+        y = tape("add", y, read(excess))
+    addends = (
+        [read(given.bias)]
+        if given.bias is not None and dtypes.is_inexact(given.bias.dtype)
+        else []
+    )
+    if given.residual is not None:
+        addends.append(read(given.residual))
+        if given.residual_scale is not None:
+            centred = tape("sub", addends.pop(), read(given.residual_zero_point))
+            addends.append(tape("mul", centred, read(given.residual_scale)))
+    if given.out_scale is not None and not addends and activation == IDENTITY:
+        # One multiplier, as integer runtimes use, so that ties fall as theirs do.
+        y = tape("mul", y, read(exact_quotient(step, _real(given.out_scale))))
+    else:
+        y = functools.reduce(
+            functools.partial(tape, "add"), addends, tape("mul", y, read(step))
+        )
+        y = tape.apply(activation, y)
+        y = y if given.out_scale is None else tape("exact_div", y, read(given.out_scale))
+    if given.out_scale is not None:
+        y = tape(
+            "add",
+            tape("select", tape("eq", y, y), tape("round", y), 0.0),
+            read(given.out_zero_point),
+        )
+        limits = jnp.iinfo(dtype)
+        y = tape("min", tape("max", y, float(limits.min)), float(limits.max))
+    return tape.formula(y).pruned(range(1 + len(extras)))[0], extras

@@ -10,8 +10,8 @@ import jax
 import numpy as np
 from jax import lax
 from jax.core import ShapedArray
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir, xla
+from jax.extend.core import JaxprEqn, Primitive
+from jax.interpreters import ad, batching, mlir, partial_eval, xla
 from jax.sharding import PartitionSpec
 
 from jops.lowerings.target import Target
@@ -28,6 +28,11 @@ def standard_promotion() -> Iterator[None]:
     """A user's stricter settings are for their code, not for index arithmetic here."""
     with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
         yield
+
+
+def is_staged() -> bool:
+    """Whether primitives go into a program. If not, each runs at once, though it be traced."""
+    return isinstance(lax.neg(np.float32(0)), jax.core.Tracer)
 
 
 def define(
@@ -107,12 +112,30 @@ def define_as(primitive: Primitive, steps: Callable[..., list[jax.Array]]) -> No
         results = iter(jax.vjp(partial, *zeros)[1](list(map(ad.instantiate_zeros, cotangents))))
         return [next(results) if is_linear else None for is_linear in linear]
 
-    def batch(operands: Any, axes: Any, **params: Any) -> Any:
-        results = jax.vmap(functools.partial(steps, **params), tuple(axes))(*operands)
-        return results, [0] * len(results)
-
     ad.primitive_jvps[primitive], ad.primitive_transposes[primitive] = jvp, transpose
-    define_batching(primitive, batch)
+    define_batching(primitive, functools.partial(mapped_as, steps))
+
+
+def mapped_as(steps: Callable[..., Any], operands: Any, axes: Any, **params: Any) -> Any:
+    results = jax.vmap(functools.partial(steps, **params), tuple(axes))(*operands)
+    return results, [0] * len(results)
+
+
+def define_pruning(primitive: Primitive, rule: Callable[..., tuple[list[int], Any]]) -> None:
+    """`rule(used, **params)` gives the operands and parameters for the `used` results."""
+
+    def prune(used: list[bool], eqn: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
+        if not any(used):
+            return [False] * len(eqn.invars), None
+        kept, params = rule(used, **eqn.params)
+        smaller = eqn.replace(
+            invars=[eqn.invars[i] for i in kept],
+            outvars=list(itertools.compress(eqn.outvars, used)),
+            params=params,
+        )
+        return [i in kept for i in range(len(eqn.invars))], smaller
+
+    partial_eval.dce_rules[primitive] = prune
 
 
 def _of_some(

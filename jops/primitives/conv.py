@@ -15,9 +15,11 @@ from jax.extend.core import JaxprEqn, Primitive, Var
 from jax.interpreters import ad, partial_eval
 
 from jops.lowerings.conv import select, xla
-from jops.lowerings.conv.epilogue import Epilogue
+from jops.lowerings.conv.epilogue import Epilogue, Operands
 from jops.lowerings.conv.problem import Problem, bias_grad
+from jops.lowerings.formulas import FLOATS
 from jops.lowerings.target import Target
+from jops.primitives import chain
 from jops.primitives.base import (
     Result,
     define,
@@ -27,6 +29,7 @@ from jops.primitives.base import (
     merged,
     unmerged,
 )
+from jops.shapes.formula import IDENTITY
 from jops.shapes.geometry import ConvGeometry, ConvPass
 
 _NO_EPILOGUE = Epilogue()
@@ -40,7 +43,7 @@ def bind(
     implementation: str | None,
     epilogue: Epilogue = _NO_EPILOGUE,
 ) -> jax.Array:
-    """The operands are those of the pass, and then the epilogue's addends."""
+    """The operands are those of the pass, and then any bias."""
     return PRIMITIVES[conv_pass].bind(
         *operands,
         geometry=geometry,
@@ -66,52 +69,38 @@ def _lower(
     epilogue: Epilogue,
 ) -> list[jax.Array]:
     problem = Problem(conv_pass, geometry, target, out_dtype)
-    return [select.run(problem, implementation, epilogue, operands)]
+    return select.run(problem, implementation, epilogue, epilogue.named(operands))
 
 
-def _jvp(
+def tangent(
     conv_pass: ConvPass, primals: Any, tangents: Any, *, epilogue: Epilogue, **params: Any
-) -> tuple[jax.Array, jax.Array]:
-    (a, b, *_), (da, db, *d_addends) = primals, tangents
-    dtype, wide = params["out_dtype"], params | {"out_dtype": params["geometry"].sum_dtype}
-    # As one step, the transpose gives the gradients of the kernel and the bias in one pass.
-    joins = epilogue.bias and not any(isinstance(x, ad.Zero) for x in (db, d_addends[0]))
-    is_plain = not epilogue.activation and all(
-        isinstance(x, ad.Zero) for x in d_addends[joins:]
-    )
-    linear = params if is_plain else wide
-    pairs = [
-        pair for pair in ((da, b), (a, db)) if not any(isinstance(x, ad.Zero) for x in pair)
+) -> jax.Array:
+    """That of the result, given some that are not zero."""
+    (a, b, *_), (da, db, *dbias) = primals, tangents
+    dbias = [
+        t.astype(params["geometry"].sum_dtype) for t in dbias if not isinstance(t, ad.Zero)
     ]
-    terms = [bind(conv_pass, *pair, **linear) for pair in pairs[: len(pairs) - joins]]
-    if joins:
-        dbias = d_addends.pop(0).astype(wide["out_dtype"])
-        terms.append(bind(conv_pass, a, db, dbias, epilogue=Epilogue(bias=True), **linear))
-    # The result of a ReLU tells its slope, so that one can stay with the sums.
-    apart = None if epilogue.activation == "relu" else epilogue.activation
-    is_narrow = dtype == params["geometry"].dtype
-    fused = (
-        dataclasses.replace(epilogue, activation=None, is_partial=is_narrow)
-        if apart
-        else epilogue
+    linear = functools.partial(
+        bind, conv_pass, epilogue=dataclasses.replace(epilogue, bias=False), **params
     )
-    y = bind(conv_pass, *primals, epilogue=fused, **wide if apart else params)
-    for addend in d_addends:
-        if not isinstance(addend, ad.Zero):
-            terms.append(jnp.broadcast_to(addend.astype(linear["out_dtype"]), y.shape))
-    tangent = functools.reduce(lax.add, terms)
-    if apart:
-        y, tangent = jax.jvp(getattr(jax.nn, apart), (y,), (tangent,))
-    elif epilogue.activation:
-        tangent = lax.select(y > 0, tangent, lax.full_like(tangent, 0))
-    return y.astype(dtype), tangent.astype(dtype)
+    terms = [] if isinstance(da, ad.Zero) else [linear(da, b)]
+    if not isinstance(db, ad.Zero):
+        # As one step, the transpose gives the gradients of the kernel and the bias in one pass.
+        terms.append(linear(a, db, *dbias, epilogue=epilogue) if dbias else linear(a, db))
+    elif dbias:
+        shape = params["geometry"].shape(conv_pass.result)
+        terms.append(jnp.broadcast_to(dbias[0], shape).astype(params["out_dtype"]))
+    return functools.reduce(lax.add, terms)
+
+
+def _jvp(conv_pass: ConvPass, primals: Any, tangents: Any, **params: Any) -> tuple[Any, Any]:
+    return bind(conv_pass, *primals, **params), tangent(conv_pass, primals, tangents, **params)
 
 
 def _transpose(
     conv_pass: ConvPass, cotangent: Any, *operands: Any, epilogue: Epilogue, **params: Any
 ) -> list[Any]:
     """The cotangent of one operand is the pass that has it as its result."""
-    assert epilogue.activation is None
     cotangents: list[Any] = [None] * len(operands)
     if isinstance(cotangent, ad.Zero):
         return cotangents
@@ -129,10 +118,16 @@ def _transpose(
             other = next(each for each in ConvPass if each.result == conv_pass.operands[i])
             cotangents[i] = bind(other, *map(known.__getitem__, other.operands), **params)
         elif cotangents[i] is None:
-            is_bias = epilogue.bias and i == 2
-            cotangents[i] = bias_grad(cotangent, g) if is_bias else cotangent
+            cotangents[i] = _bias_grad(cotangent, g)
         cotangents[i] = cotangents[i].astype(operands[i].aval.dtype)
     return cotangents
+
+
+def _bias_grad(dy: jax.Array, g: ConvGeometry) -> jax.Array:
+    if dy.dtype not in FLOATS:
+        return bias_grad(dy, g)
+    result = ((*[1] * (dy.ndim - 1), dy.shape[-1]), g.sum_dtype)
+    return chain.bind(IDENTITY, dy.shape, [result], dy)[0].reshape(-1)
 
 
 def _batch(
@@ -168,7 +163,7 @@ def _batch(
     return unmerged(result, last, size, g.shape(conv_pass.result)[-1]), last
 
 
-def _remat(
+def remat(
     conv_pass: ConvPass,
     policy: Callable[..., Any],
     unknown: Sequence[bool],
@@ -185,8 +180,9 @@ def _remat(
         for operand, there in zip(eqn.invars, available, strict=True)
         if isinstance(operand, Var) and not there
     ]
+    yes, no = [True] * len(eqn.outvars), [False] * len(eqn.outvars)
     if any(unknown):
-        return None, eqn, [True], [True], needed
+        return None, eqn, yes, yes, needed
     g = eqn.params["geometry"]
     definition = jax.make_jaxpr(
         functools.partial(
@@ -198,8 +194,8 @@ def _remat(
         policy(e.primitive, *(v.aval for v in e.invars), **e.params) for e in (eqn, stock)
     )
     if any(answer is True or answer is Saveable for answer in answers):
-        return eqn, None, [False], [False], []
-    return eqn, eqn, [False], [True], needed
+        return eqn, None, no, no, []
+    return eqn, eqn, no, yes, needed
 
 
 def _define(conv_pass: ConvPass) -> Primitive:
@@ -209,7 +205,7 @@ def _define(conv_pass: ConvPass) -> Primitive:
     ad.primitive_jvps[primitive] = rule(_jvp, conv_pass)
     ad.primitive_transposes[primitive] = rule(_transpose, conv_pass)
     define_batching(primitive, rule(_batch, conv_pass))
-    partial_eval.partial_eval_jaxpr_custom_rules[primitive] = rule(_remat, conv_pass)
+    partial_eval.partial_eval_jaxpr_custom_rules[primitive] = rule(remat, conv_pass)
     return primitive
 
 
@@ -239,7 +235,7 @@ def _lower_parameter_grads(
     implementation: str | None,
 ) -> list[jax.Array]:
     problem = Problem(ConvPass.KERNEL_GRAD, geometry, target, out_dtype)
-    return select.parameter_grads(problem, implementation, x, dy)
+    return select.run(problem, implementation, Epilogue(bias=True), Operands(x, dy))
 
 
 parameter_grads_p = define(

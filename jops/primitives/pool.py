@@ -48,10 +48,12 @@ def _lower(
     declared = _results(step, jax.typeof(x), geometry=geometry)
     if 0 in declared[0][0]:
         return [jnp.zeros(*each) for each in declared]
-    if split := select.split_of(jax.typeof(x), geometry, target):
+    if split := select.split_of(step, jax.typeof(x), geometry, target):
         options: Any = {"geometry": geometry, "implementation": implementation}
         on_each = functools.partial(_lower, step, target=split.local, **options)
-        return split.run(on_each, (x, *others), [True] * (1 + len(others)))
+        return split.run(
+            on_each, (x, *others), [True] * (1 + len(others)), [False] * len(declared)
+        )
     lowering = select.pick(step, geometry, jax.typeof(x), target, implementation)
     is_native = select.has_native_gradient(geometry, target, lowering)
     if is_native and for_gradient:
@@ -62,7 +64,8 @@ def _lower(
         return [indexed.gather_argmax(x, winners)]
     if lowering.name == "reduce_window":
         x = apart_from_padding(x, target.platform)
-    if step in _ADDING and is_inexact(x.dtype) and not _only_moves(step, geometry):
+    is_exact = _only_moves(step, geometry) or lowering.name == "separable"
+    if step in _ADDING and is_inexact(x.dtype) and not is_exact:
         x = x.astype(sum_dtype(x.dtype))
     if is_native:
         results = [reduce_window.select_and_scatter(x, others[1], geometry)]

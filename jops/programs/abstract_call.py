@@ -10,6 +10,7 @@ import jax
 from jax.extend.core import Jaxpr
 
 from jops.programs import subclasses
+from jops.programs.interception import unfused
 from jops.programs.jaxprs import opened
 
 LAYER = "jops_layer:"
@@ -74,7 +75,8 @@ def trace(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any])
         function, positional, named = call
         return _leaves(function(*positional, **named), jax.core.Tracer)
 
-    return opened(jax.make_jaxpr(run)(*_leaves(parts, jax.ShapeDtypeStruct)))
+    with unfused(True):
+        return opened(jax.make_jaxpr(run)(*_leaves(parts, jax.ShapeDtypeStruct)))
 
 
 class _Place:

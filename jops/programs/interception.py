@@ -1,12 +1,15 @@
 """Runs a function as it is, and replaces its stock ops as JAX binds them.
 
 No value is wrapped or made abstract, so the function sees, stores and returns just what
-it would have otherwise.
+it would have otherwise. While it is staged, a `Recorder` also fuses what follows those ops.
 """
 
+import contextlib
 import functools
+import operator
+import os
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 import jax
@@ -20,7 +23,11 @@ from jax.extend.core import (
     take_current_trace,
 )
 
+from jops.lowerings import formulas
+from jops.ops.dispatch import PREFIX
+from jops.primitives.base import is_staged
 from jops.programs import stock, subclasses
+from jops.programs.chains import ROOTS, Recorder
 from jops.programs.jaxprs import HIGH_LEVEL, is_jops_call, opened
 
 P = ParamSpec("P")
@@ -39,20 +46,37 @@ _HIGH_LEVEL_RULES = (
 )
 # Without it, an eager call of a jitted function would find its stock executable.
 _intercepting = jax.make_user_context(False)
+unfused = jax.make_user_context(False)
+"""While it is set, each op stays a call of its own, as `summary` reads them."""
 
 
-def intercepted(fn: Callable[P, R]) -> Callable[P, R]:
+def intercepted(fn: Callable[P, R], changes_weights: bool = False) -> Callable[P, R]:
+    """With `changes_weights`, known scales of channels are folded into known weights."""
+
     def run(*args: P.args, **kwargs: P.kwargs) -> R:
         with take_current_trace() as parent:
             pass
-        if isinstance(parent, _Interceptor):
+        if isinstance(parent, _Interceptor) and not changes_weights:
             return fn(*args, **kwargs)
         if parent not in _INTERCEPTORS:
             _INTERCEPTORS[parent] = _Interceptor(parent)
-        with set_current_trace(_INTERCEPTORS[parent]), _intercepting(parent is _EAGER):
-            return fn(*args, **kwargs)
+        # A step that is skipped would have run already, and accelerators fuse by themselves.
+        is_fused = changes_weights or (jax.default_backend() == "cpu" and not unfused.value)
+        is_fused = is_fused and parent is not _EAGER and is_staged()
+        interceptor = _INTERCEPTORS[parent]
+        with interceptor.recording(Recorder(changes_weights) if is_fused else None):
+            with set_current_trace(interceptor), _intercepting(parent is _EAGER):
+                result = fn(*args, **kwargs)
+            return interceptor.fused_within(result)
 
     return run
+
+
+def mark_as_shared(value: Any) -> None:
+    """Says that more than one step will read a value."""
+    with take_current_trace() as trace:
+        if isinstance(trace, _Interceptor) and trace.recorder:
+            trace.recorder.mark_as_shared(value)
 
 
 class _Interceptor(jax.core.Trace):
@@ -67,6 +91,7 @@ class _Interceptor(jax.core.Trace):
         self._parent, self._hash = weakref.ref(parent), hash(parent)
         self.requires_low = parent.requires_low
         self._last_pad: stock.Pad | None = None
+        self.recorder: Recorder | None = None
 
     @property
     def parent_trace(self) -> Any:
@@ -85,31 +110,103 @@ class _Interceptor(jax.core.Trace):
         with set_current_trace(self.parent_trace):
             return self.parent_trace.stage_value(val)
 
-    def _bind(self, primitive: Primitive, args: Sequence[Any], **params: Any) -> Any:
+    @contextlib.contextmanager
+    def recording(self, recorder: Recorder | None) -> Iterator[None]:
+        before, self.recorder = self.recorder, recorder
+        try:
+            yield
+        finally:
+            self.recorder = before
+
+    @contextlib.contextmanager
+    def _in_parent(self) -> Iterator[None]:
         with set_current_trace(self.parent_trace), _intercepting(False):
-            return primitive.bind(*args, **params)
+            yield
+
+    def fused_within(self, result: Any) -> Any:
+        """Lists and dicts keep their identity. Arrays in other objects stay unfused."""
+        if not self.recorder:
+            return result
+        if type(result) in (list, dict):
+            for key in list(result) if type(result) is dict else range(len(result)):
+                result[key] = self.fused_within(result[key])
+        elif type(result) is tuple:
+            parts = tuple(map(self.fused_within, result))
+            return result if all(map(operator.is_, parts, result)) else parts
+        with self._in_parent():
+            return self.recorder.fused(result)
+
+    def _bind(self, primitive: Primitive, args: Sequence[Any], **params: Any) -> Any:
+        with self._in_parent():
+            return primitive.bind(
+                *map(self.recorder.fused, args) if self.recorder else args, **params
+            )
 
     def process_primitive(self, primitive: Primitive, args: Any, params: Any, /) -> Any:
         pad, self._last_pad = self._last_pad, None
         if primitive.name in stock.NAMES:
-            with set_current_trace(self.parent_trace), _intercepting(False):
-                return _replaced(primitive, args, params, pad)
+            return self._replace(primitive, args, params, pad)
+        if self.recorder and primitive.name == "jit" and self._looks_inside(args, params):
+            with set_current_trace(self):
+                return jax.core.eval_jaxpr(
+                    opened(params["jaxpr"]), params["jaxpr"].consts, *args
+                )
         if primitive.name == HIGH_LEVEL:
             rules = params["_prim"]
             params = {"_prim": subclasses.viewed_as(rules, _intercepted_rules(rules.__class__))}
-        elif _has_stock_ops(primitive, params):
+        elif not is_jops_call(primitive, params) and _has_windows(primitive, params):
             params = {name: _rewritten(value) for name, value in params.items()}
-        result = self._bind(primitive, args, **params)
-        if primitive.name == "pad":
-            self._last_pad = stock.Pad.of(result, args[0], args[1], params["padding_config"])
+        with self._in_parent():
+            bind = functools.partial(primitive.bind, **params)
+            result = (
+                self.recorder.process(primitive, args, params, bind)
+                if self.recorder
+                else bind(*args)
+            )
+            if primitive.name == "pad":
+                self._last_pad = stock.Pad.of(
+                    result, args[0], args[1], params["padding_config"]
+                )
         return result
+
+    def _replace(
+        self, primitive: Primitive, args: Any, params: Any, pad: stock.Pad | None
+    ) -> Any:
+        with self._in_parent():
+            results, _ = primitive.abstract_eval(*map(jax.typeof, args), **params)
+        op = stock.Op(primitive.name, params, tuple(map(jax.typeof, args)), results)
+        if stock.refusal(op):
+            return self._bind(primitive, args, **params)
+        with (
+            set_current_trace(self) if self.recorder else self._in_parent(),
+            jax.named_scope(SCOPE),
+        ):
+            return stock.replace(op, args, pad)
+
+    def _looks_inside(self, args: Sequence[Any], params: Mapping[str, Any]) -> bool:
+        """Whether a jitted function is jops's or JAX's, and may start or continue a chain."""
+        jaxpr = opened(params["jaxpr"])
+        if params["name"].startswith(PREFIX):
+            return any(eqn.primitive in ROOTS for eqn in jaxpr.eqns)
+        is_own = (jaxpr.debug_info.func_filename or "").startswith(jax.__path__[0] + os.sep)
+        assert self.recorder
+        return is_own and (len(jaxpr.eqns) <= 4 or any(map(self.recorder.is_chained, args)))
 
     def process_call(self, primitive: Any, f: Any, args: Any, params: Any, /) -> Any:
         return self._bind(primitive, args, subfuns=_wrapped(f), **params)
 
     def process_custom_jvp_call(self, primitive: Any, /, *operands: Any, **params: Any) -> Any:
         *functions, args = operands
-        return self._bind(primitive, args, subfuns=_wrapped(*functions), **params)
+        name = formulas.name_of_custom(functions[0].debug_info)
+        formula = formulas.of_activation(name) if name else None
+        if not (self.recorder and formula) or jax.typeof(args[0]).dtype not in formulas.FLOATS:
+            return self._bind(primitive, args, subfuns=_wrapped(*functions), **params)
+
+        def bind(x: Any) -> Any:
+            return primitive.bind(x, subfuns=tuple(functions), **params)[0]
+
+        with self._in_parent():
+            return [self.recorder.elementwise(formula, args, bind)]
 
     process_custom_vjp_call = process_custom_jvp_call
 
@@ -121,17 +218,6 @@ class _Interceptor(jax.core.Trace):
 _INTERCEPTORS: weakref.WeakKeyDictionary[Any, _Interceptor] = weakref.WeakKeyDictionary()
 with jax.core.eval_context(), take_current_trace() as _EAGER:
     pass
-
-
-def _replaced(
-    primitive: Primitive, args: Sequence[Any], params: Mapping[str, Any], pad: stock.Pad | None
-) -> Any:
-    results, _ = primitive.abstract_eval(*map(jax.typeof, args), **params)
-    op = stock.Op(primitive.name, params, tuple(map(jax.typeof, args)), results)
-    if stock.refusal(op):
-        return primitive.bind(*args, **params)
-    with jax.named_scope(SCOPE):
-        return stock.replace(op, args, pad)
 
 
 def _wrapped(*functions: linear_util.WrappedFun) -> tuple[linear_util.WrappedFun, ...]:
@@ -150,14 +236,14 @@ def _intercepted_rules(cls: type) -> type:
     return subclasses.subclass(cls, rules, lambda _, rule: intercepted(rule), intercepted=True)
 
 
-def _has_stock_ops(primitive: Primitive, params: Mapping[str, Any]) -> bool:
+def _has_windows(primitive: Primitive, params: Mapping[str, Any]) -> bool:
     # A derivative of the user's may convolve even where its function does not.
     if primitive.name in (*stock.NAMES, *WITH_RULES):
         return True
     if primitive.name not in ENTERED or is_jops_call(primitive, params):
-        return False
+        return is_jops_call(primitive, params)
     return any(
-        _has_stock_ops(eqn.primitive, eqn.params)
+        _has_windows(eqn.primitive, eqn.params)
         for program in jaxprs_in_params(params)
         for eqn in program.eqns
     )
@@ -172,9 +258,11 @@ def _rewritten(param: Any) -> Any:
         return tuple(map(_rewritten, param))
     if not isinstance(param, Jaxpr | ClosedJaxpr):
         return param
-    if param not in _REWRITTEN:
+    if unfused.value not in _REWRITTEN.setdefault(param, {}):
         jaxpr = opened(param)
         run = functools.partial(jax.core.eval_jaxpr, jaxpr, getattr(param, "consts", ()))
         closed = jax.make_jaxpr(intercepted(run))(*(each.aval for each in jaxpr.invars))
-        _REWRITTEN[param] = closed if isinstance(param, ClosedJaxpr) else opened(closed)
-    return _REWRITTEN[param]
+        _REWRITTEN[param][unfused.value] = (
+            closed if isinstance(param, ClosedJaxpr) else opened(closed)
+        )
+    return _REWRITTEN[param][unfused.value]

@@ -12,7 +12,7 @@ from jops.lowerings.conv import select as conv_select
 from jops.lowerings.conv.problem import Problem
 from jops.lowerings.pool import select as pool_select
 from jops.lowerings.target import Target
-from jops.primitives import conv, pool
+from jops.primitives import conv, fused, pool
 from jops.programs import stock
 from jops.programs.jaxprs import inner_programs, shape_of
 from jops.shapes.geometry import ConvPass
@@ -41,7 +41,7 @@ class Work:
 
 def within(eqn: JaxprEqn) -> Iterator[Work]:
     """The convolutions and pools in an equation, at any depth."""
-    if eqn.primitive in _PASSES:
+    if eqn.primitive in (*_PASSES, fused.fused_p):
         yield _convolution(eqn)
     elif eqn.primitive in pool.STEPS:
         yield _pool(eqn)
@@ -61,8 +61,9 @@ def _shards(eqn: JaxprEqn, program: Jaxpr) -> int:
 
 
 def _convolution(eqn: JaxprEqn) -> Work:
-    conv_pass, g = _PASSES[eqn.primitive], eqn.params["geometry"]
-    problem = Problem(conv_pass, g, _target(eqn), eqn.params["out_dtype"])
+    conv_pass, g = eqn.params.get("conv_pass") or _PASSES[eqn.primitive], eqn.params["geometry"]
+    is_fixed = eqn.params.get("weights") is not None
+    problem = Problem(conv_pass, g, _target(eqn), eqn.params["out_dtype"], is_fixed)
     if split := conv_select.split_of(problem):
         problem = conv_select.on_shard(problem, split)
     transposed = conv_pass is ConvPass.INPUT_GRAD
@@ -80,7 +81,7 @@ def _pool(eqn: JaxprEqn) -> Work:
     g, step = eqn.params["geometry"], pool.STEPS[eqn.primitive]
     transposed, x = step in pool.TO_INPUT, _operand(eqn)
     taps = () if step.endswith("_argmax") else g.taps
-    split = pool_select.split_of(x, g, _target(eqn))
+    split = pool_select.split_of(step, x, g, _target(eqn))
     target = split.local if split else _target(eqn)
     return Work(
         eqn=eqn,

@@ -1,6 +1,7 @@
 """Seeded geometry for the kernels, and the processors that they are written for."""
 
 import dataclasses
+import re
 
 import numpy as np
 
@@ -20,6 +21,10 @@ def checked(rng):
     """This processor, as if it had other vectors and threads, with every address checked."""
     lanes, registers = pick(rng, (4, 32), (8, 16), (16, 32), (16, 32))
     changes = {"lanes": lanes, "registers": registers, "workers": pick(rng, 1, 2, 5, 64)}
+    if rng.random() < 0.3:
+        changes["features"] = re.sub(
+            r"\+(avx\w*vnni|avx512bf16|i8mm)", r"-\1", machine.host().features
+        )
     return machine.writing_for(dataclasses.replace(machine.host(), checked=True, **changes))
 
 

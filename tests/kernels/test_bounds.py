@@ -1,15 +1,19 @@
 """Every kernel against the oracle, with each load and store checked."""
 
+import dataclasses
 import functools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from jops.codegen.kernel import Kernel
 from jops.kernels.pools import gather, scatter
 from jops.lowerings.conv import select
+from jops.lowerings.conv.epilogue import Epilogue, Operands
 from jops.lowerings.pool.kernels import LOWERING as POOLS
+from jops.shapes.formula import Tape
 from jops.shapes.geometry import ConvPass, PoolGeometry
 from jops.shapes.window import Ceil, Window, adaptive_axis
 from tests import oracle
@@ -20,27 +24,85 @@ NAMES = [lowering.name for lowering in select.KERNELS]
 
 
 def check_passes(rng, name, g):
-    arrays = {operand: normal(rng, *g.shape(operand)) for operand in "xwy"}
+    arrays = {operand: normal(rng, *g.shape(operand), dtype=g.dtype) for operand in "xwy"}
     if rng.random() < 0.4:
         for operand in "xy":
-            arrays[operand] *= rng.choice([0, 1, 1, 1, 100], (*g.shape(operand)[:-1], 1))
+            sizes = rng.choice([0, 1, 1, 1, 100], (*g.shape(operand)[:-1], 1))
+            arrays[operand] *= sizes.astype(g.dtype)
     options = cases.options_of(g.windows) | {"groups": g.groups}
     x, w, dy = arrays.values()
     expected = (oracle.conv(x, w, **options), *oracle.conv_grads(x, w, dy, **options))
     for conv_pass, exact in zip(ConvPass, expected, strict=True):
-        has_bias = conv_pass is not ConvPass.KERNEL_GRAD and rng.random() < 0.5
-        biases, task = [normal(rng, exact.shape[-1])] * has_bias, cases.problem(conv_pass, g)
-        with cases.checked(rng):
-            run = jax.jit(
-                lambda a, b, *bias, task=task: select.LOWERINGS[name](a, b, task, *bias)
-            )
-            actual = run(*map(arrays.get, conv_pass.operands), *biases)
-        oracle.assert_close(actual, exact + sum(biases))
+        task = dataclasses.replace(cases.problem(conv_pass, g), out_dtype=g.sum_dtype)
+        a, b = map(arrays.get, conv_pass.operands)
+        if conv_pass is ConvPass.KERNEL_GRAD:
+            oracle.assert_close(run(rng, name, task, Epilogue(), a, b)[0], exact)
+            dw, dbias = run(rng, name, task, Epilogue(bias=True), a, b)
+            oracle.assert_close(dw, exact)
+            oracle.assert_close(dbias, oracle.wide(dy).reshape(-1, g.out_channels).sum(0))
+        else:
+            check_epilogue(rng, name, task, a, b, exact)
+
+
+def run(rng, name, task, epilogue, a, b, bias=None, zero_point=None, extras=()):
+    """Fixed weights stay NumPy's."""
+
+    @jax.jit
+    def step(given):
+        fixed = given._replace(b=b) if task.has_fixed_weights else given
+        return select.run(task, name, epilogue, fixed)
+
     with cases.checked(rng):
-        both = functools.partial(select.LOWERINGS[name].parameter_grads, problem=task)
-        dw, dbias = jax.jit(both)(x, dy)
-    oracle.assert_close(dw, expected[-1])
-    oracle.assert_close(dbias, oracle.wide(dy).reshape(-1, g.out_channels).sum(0))
+        return step(Operands(a, b, bias, zero_point, extras))
+
+
+def check_epilogue(rng, name, task, a, b, exact):
+    bias = normal(rng, exact.shape[-1]) if rng.random() < 0.5 else None
+    sums = exact if bias is None else exact + bias
+    task = dataclasses.replace(task, has_fixed_weights=rng.random() < 0.3)
+    if rng.random() < 0.5:
+        oracle.assert_close(
+            run(rng, name, task, Epilogue(bias is not None), a, b, bias)[0], sums
+        )
+        return
+    scale = normal(rng, *[1] * (exact.ndim - 1), exact.shape[-1])
+    skip, tape = normal(rng, *exact.shape, dtype=a.dtype), Tape(3)
+    formula = tape.formula(tape("relu", tape("add", tape("mul", 0, 1), 2)), 0)
+    dtypes = (np.dtype(np.float32), a.dtype)
+    epilogue = Epilogue(bias is not None, formula=formula, dtypes=dtypes)
+    y, raw = run(rng, name, task, epilogue, a, b, bias, extras=[scale, skip])
+    oracle.assert_close(y, np.maximum(sums * scale + oracle.wide(skip), 0))
+    oracle.assert_close(raw, sums, max(1e-5, float(jnp.finfo(a.dtype).eps)))
+
+
+@pytest.mark.parametrize("sample", range(8))
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("name", NAMES)
+def test_narrow_floats(rng, name, dtype, sample):
+    g = cases.conv_geometry(rng, name)
+    batch = g.batch + g.batch % 2 * (sample % 2)
+    check_passes(rng, name, dataclasses.replace(g, dtype=jnp.dtype(dtype), batch=batch))
+
+
+@pytest.mark.parametrize("sample", range(24))
+@pytest.mark.parametrize("name", ["direct", "channelwise"])
+def test_bytes_are_summed_exactly(rng, name, sample):
+    g = dataclasses.replace(cases.conv_geometry(rng, name), dtype=np.dtype(np.int8))
+    options = cases.options_of(g.windows) | {"groups": g.groups}
+    x = normal(rng, *g.shape("x"), dtype=cases.pick(rng, np.int8, np.uint8))
+    w, dy = (normal(rng, *g.shape(each), dtype=np.int8) for each in "wy")
+    zero, bias = (
+        normal(rng, 1, dtype=x.dtype).astype(np.int32),
+        rng.integers(999, size=g.out_channels),
+    )
+    task = dataclasses.replace(
+        cases.problem(ConvPass.FORWARD, g), out_dtype=g.sum_dtype, has_fixed_weights=sample % 2
+    )
+    (y,) = run(rng, name, task, Epilogue(True, True), x, w, bias.astype(np.int32), zero)
+    np.testing.assert_array_equal(y, oracle.conv(x.astype(int) - zero, w, **options) + bias)
+    task = dataclasses.replace(task, conv_pass=ConvPass.INPUT_GRAD)
+    (dx,) = run(rng, name, task, Epilogue(), dy, w)
+    np.testing.assert_array_equal(dx, oracle.conv_grads(x, w, dy, **options)[0])
 
 
 @pytest.mark.parametrize("sample", range(40))

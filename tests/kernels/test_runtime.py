@@ -19,6 +19,7 @@ import pytest
 import jops
 from jops.codegen import compiler, ffi, machine, runtime
 from jops.kernels import channelwise, direct, winograd
+from jops.kernels.epilogue import Signature
 from jops.kernels.pools import gather, scatter, separable
 from jops.kernels.walk import Walk
 from jops.shapes.geometry import PoolGeometry
@@ -99,6 +100,7 @@ def test_more_threads_than_cores():
 FRAGMENTED = """
 import ctypes, mmap, numpy as np, jops
 from jops.kernels import direct
+from jops.kernels.epilogue import Signature
 from jops.kernels.walk import Walk
 from jops.shapes.window import Window
 from tests.kernels.cases import geometry_of
@@ -106,7 +108,7 @@ from tests.kernels.cases import geometry_of
 x, w = np.ones((2, 9, 9, 4), "f"), np.ones((3, 3, 4, 21), "f")
 jops.conv(x, w).block_until_ready()
 g = geometry_of(2, (9, 9), (Window(3, 1, 1, 1, 1),) * 2, 1, 4, 21)
-program = direct.write_across(Walk(g), False)
+program = direct.write_across(Walk(g), Signature())
 
 libc = ctypes.CDLL(None)
 libc.mmap.restype, libc.mmap.argtypes = ctypes.c_ssize_t, [ctypes.c_ssize_t] * 6
@@ -170,6 +172,7 @@ def test_arrays_past_two_gigabytes():
 MANY_SHAPES = """
 import resource, sys
 from jops.kernels import direct
+from jops.kernels.epilogue import Signature
 from jops.kernels.walk import Walk
 from jops.shapes.window import Window
 from tests.kernels.cases import geometry_of
@@ -177,7 +180,7 @@ from tests.kernels.cases import geometry_of
 def peak_after(sizes):
     for n in sizes:
         g = geometry_of(2, (n, 20), (Window(3, 1, 1, 1, 1),) * 2, 1, 40, 72)
-        direct.write_across(Walk(g), True).load()
+        direct.write_across(Walk(g), Signature(has_bias=True)).load()
     unit = 1 if sys.platform == "darwin" else 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
@@ -218,17 +221,18 @@ def test_every_kernel_compiles_for_other_processors(target, instruction):
         cases.geometry_of(2, (20, 21), sliding, *sizes) for sizes in ((1, 33, 50), (35, 1, 1))
     )
     pool = PoolGeometry(op="pool", layout=None, sizes=(20, 21), windows=sliding)
+    biased = Signature(has_bias=True)
     with machine.writing_for(target):
         programs = [
-            direct.write_kernel_grad(Walk(dense), True),
-            channelwise.write_kernel_grad(Walk(thin), True),
+            direct.write_kernel_grad(Walk(dense), biased),
+            channelwise.write_kernel_grad(Walk(thin), biased),
         ]
-        programs.append(winograd.write_kernel_grad(winograd.cheapest(Walk(dense)), True))
+        programs.append(winograd.write_kernel_grad(winograd.cheapest(Walk(dense)), biased))
         for transposed in (False, True):
-            programs.append(direct.write_across(Walk(dense, transposed), True))
-            programs.append(channelwise.write_across(Walk(thin, transposed), True))
+            programs.append(direct.write_across(Walk(dense, transposed), biased))
+            programs.append(channelwise.write_across(Walk(thin, transposed), biased))
             programs.append(
-                winograd.write_across(winograd.cheapest(Walk(dense, transposed)), True)
+                winograd.write_across(winograd.cheapest(Walk(dense, transposed)), biased)
             )
         others = [
             separable.write(name, pool, 2, 7).text

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jops.lowerings.arithmetic import exact_quotient
 from jops.ops import quantize
-from jops.ops.arithmetic import exact_quotient
 from jops.shapes.arguments import integer
 from jops.shapes.errors import ShapeError
 

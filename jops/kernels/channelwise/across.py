@@ -3,24 +3,24 @@
 from jops.codegen import machine
 from jops.codegen.control import Variable, loop, pieces, when
 from jops.codegen.kernel import Program
-from jops.codegen.values import DOUBLE, FLOAT, Value
+from jops.codegen.values import DOUBLE, Value
 from jops.codegen.views import View
 from jops.kernels.channelwise.layout import Layout, Row
 from jops.kernels.channelwise.lines import LineTile
 from jops.kernels.copying import fill
-from jops.kernels.operands import Epilogue
+from jops.kernels.epilogue import Epilogue, Signature
 from jops.kernels.tile import LONGEST_SUM, Tile
 from jops.kernels.walk import Walk
 
 
-def write_across(walk: Walk, has_bias: bool) -> Program:
-    """The weights are `(*taps, depth, channels)`. They and the bias repeat to fill a vector."""
-    layout = Layout("channelwise", walk)
+def write_across(walk: Walk, signature: Signature) -> Program:
+    """The weights are `(*taps, depth, channels)`. What is per channel fills a vector."""
+    layout = Layout("channelwise", walk, signature.cycles(walk.target_shape))
     kernel, pack, lanes = layout.kernel, layout.lines.pack, machine.current().lanes
-    source = kernel.input(walk.source_shape)
+    source = kernel.input(walk.source_shape, signature.source)
     weights = kernel.input((*walk.geometry.taps, walk.depth, pack * layout.channels))
-    epilogue = Epilogue(kernel.input((pack * layout.channels,)) if has_bias else None)
-    target = kernel.output(walk.target_shape)
+    epilogue = Epilogue.of(kernel, signature, walk.target_shape, pack * layout.channels)
+    source, target = source.less(epilogue.zero_point), epilogue.results[0]
     totals = None
     if layout.terms > LONGEST_SUM:
         totals = kernel.scratch((machine.current().registers, lanes), DOUBLE)
@@ -68,4 +68,4 @@ def _sums(layout: Layout, row: Row, tile: LineTile, totals: View | None) -> list
     values = [value for (value,) in sums.values()]
     if not totals:
         return values
-    return [value + totals[slot].load().astype(FLOAT) for slot, value in enumerate(values)]
+    return [value.astype(DOUBLE) + totals[slot].load() for slot, value in enumerate(values)]

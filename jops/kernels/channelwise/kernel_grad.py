@@ -10,6 +10,7 @@ from jops.codegen.views import View
 from jops.kernels.channelwise.layout import Layout, Row
 from jops.kernels.channelwise.lines import LineTile
 from jops.kernels.copying import fill
+from jops.kernels.epilogue import Signature
 from jops.kernels.partial_sums import PartialSums
 from jops.kernels.tile import Tile
 from jops.kernels.walk import Walk
@@ -18,14 +19,14 @@ from jops.shapes.sizes import ceil_div
 _PARTS_PER_WORKER = 4
 
 
-def write_kernel_grad(walk: Walk, has_bias: bool) -> Program:
+def write_kernel_grad(walk: Walk, signature: Signature) -> Program:
     """Each result has the channels once for each target in a vector, yet to be added."""
     layout = Layout("channelwise_kernel_grad", walk)
     kernel, pack, lanes = layout.kernel, layout.lines.pack, machine.current().lanes
-    x, dy = kernel.input(walk.source_shape), kernel.input(walk.target_shape)
+    x, dy = (kernel.input(s, signature.source) for s in (walk.source_shape, walk.target_shape))
     items = 1 if kernel.workers == 1 else _PARTS_PER_WORKER * kernel.workers
     parts = min(ceil_div(items, layout.blocks), layout.boxes.count)
-    shapes = [(*walk.geometry.taps, walk.depth), *[()] * has_bias]
+    shapes = [(*walk.geometry.taps, walk.depth), *[()] * signature.has_bias]
     outputs = [kernel.output((*terms, pack * layout.channels)) for terms in shapes]
     sums = [PartialSums(kernel, each, parts, layout.boxes.count) for each in outputs]
     # Each vector has a place of its own, so that a last one may overlap the one before.

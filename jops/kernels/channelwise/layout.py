@@ -38,11 +38,11 @@ class Row(NamedTuple):
 
 
 class Layout:
-    def __init__(self, name: str, walk: Walk) -> None:
+    def __init__(self, name: str, walk: Walk, further_cycles: float = 0) -> None:
         self.walk, self.lanes, self.channels = walk, Lanes(walk), walk.target_shape[-1]
         self.lines, step = Lines(walk.axes[-1], self.lanes.pack), self.lanes.channels
         self.terms = math.prod(walk.geometry.taps) * walk.depth
-        cycles = self.lanes.cycles()
+        cycles = self.lanes.cycles() + further_cycles
         self.kernel = Kernel(name, workers_for(cycles))
 
         is_packed = self.lines.pack > 1

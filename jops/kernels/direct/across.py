@@ -6,8 +6,10 @@ import math
 from jops.codegen import machine
 from jops.codegen.control import grid, loop
 from jops.codegen.kernel import Kernel, Program, workers_for
+from jops.codegen.values import FLOAT
 from jops.kernels.boxes import CACHE, Boxes, items_for
 from jops.kernels.direct.products import Blocking, Products, products_per_target
+from jops.kernels.epilogue import Signature
 from jops.kernels.operands import Operands
 from jops.kernels.patch import Patch, Span, cells_in, copying_cost, pitch_for
 from jops.kernels.walk import Walk
@@ -45,28 +47,30 @@ def _shares(walk: Walk, blocking: Blocking, items: int) -> tuple[Boxes, int]:
     return boxes, panels
 
 
-def write_across(walk: Walk, has_bias: bool) -> Program:
-    kernel = Kernel("direct", workers_for(cycles(walk)))
-    operands, lanes = Operands.across(kernel, walk, has_bias), machine.current().lanes
-    is_padded = any(axis.is_padded for axis in walk.axes)
-    blocking = Blocking.of(walk, contiguous=is_padded or walk.groups == 1)
-    boxes, panels = _shares(walk, blocking, items_for(cycles(walk), kernel.workers))
-    if is_padded and Span(walk.axes[-1], boxes.shape[-1]).by_tap:
-        blocking = Blocking.of(walk, contiguous=False)
+def write_across(walk: Walk, signature: Signature) -> Program:
+    work = cycles(walk) + signature.cycles(walk.target_shape)
+    kernel = Kernel("direct", workers_for(work), signature.has_fixed_weights)
+    operands, lanes = Operands.across(kernel, walk, signature), machine.current().lanes
+    is_copied = any(axis.is_padded for axis in walk.axes) or operands.source.element != FLOAT
+    blocking = Blocking.of(walk, is_copied or walk.groups == 1, signature)
+    boxes, panels = _shares(walk, blocking, items_for(work, kernel.workers))
+    if is_copied and Span(walk.axes[-1], boxes.shape[-1]).by_tap:
+        blocking = Blocking.of(walk, False, signature)
     pitch = None
-    if is_padded or (blocking.along_depth and walk.depth % lanes):
+    if is_copied or (blocking.along_depth and walk.depth % lanes):
         pitch = walk.depth if blocking.joined else pitch_for(walk.depth)
     patch = Patch(kernel, walk.axes, boxes.shape, pitch)
     products = Products(kernel, blocking, boxes.size)
     has_idle_phases = math.prod(walk.phases) * walk.most_taps > 4 * math.prod(
         walk.geometry.taps
     )
-    if boxes.count > _MOST_REPACKINGS and not has_idle_phases:
+    if (boxes.count > _MOST_REPACKINGS or signature.has_fixed_weights) and not has_idle_phases:
         products.share_weights(operands)
     tables = [kernel.table(boxes.size) for _ in range(2)]
 
     for arrays, box, group, some in operands.items(kernel, boxes, blocking.panels, panels):
-        cells = patch.read(arrays.source, box)
+        zero = arrays.epilogue.zero_point if signature.words else None
+        cells = patch.read(arrays.source, box, padding=zero.broadcast() if zero else 0)
         for phase in grid(walk.phases):
             target = arrays.targets_of(box, phase)
             windows = patch.windows(cells, target.shape[1:-1], phase)

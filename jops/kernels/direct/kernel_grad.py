@@ -5,11 +5,12 @@ import functools
 from jops.codegen import machine
 from jops.codegen.control import apart, loop
 from jops.codegen.kernel import Kernel, Program, workers_for
-from jops.codegen.values import Index, minimum
+from jops.codegen.values import FLOAT, Index, minimum
 from jops.codegen.views import View
 from jops.kernels.boxes import CACHE, Boxes, even_piece, length
 from jops.kernels.copying import pack
 from jops.kernels.direct.across import cycles
+from jops.kernels.epilogue import Signature
 from jops.kernels.gradient_items import Shares, each_box
 from jops.kernels.patch import Patch, cells_in, copying_cost, pitch_for
 from jops.kernels.tile import LONGEST_SUM, panel_for, panel_widths, product, rows_for
@@ -22,7 +23,10 @@ _PIXELS = 256
 class Products:
     """Direct sums over a list of pixels."""
 
-    def __init__(self, kernel: Kernel, shares: Shares, pixels: int) -> None:
+    def __init__(
+        self, kernel: Kernel, shares: Shares, pixels: int, words: str | None = None
+    ) -> None:
+        self._words = words
         self._shares, self._panel = shares, panel_for(shares.walk.width)
         self._pixels = even_piece(pixels, LONGEST_SUM)
         self._packed = kernel.scratch((self._pixels, self._panel))
@@ -51,10 +55,12 @@ class Products:
             rows = [
                 x[minimum(first + i, count - 1) if i else first][None] for i in range(height)
             ]
-            product(rows, self._packed[None], width).add_to(dw.narrow(0, first, count - first))
+            product(rows, self._packed[None], width, self._words).add_to(
+                dw.narrow(0, first, count - first)
+            )
 
 
-def write_kernel_grad(walk: Walk, has_bias: bool) -> Program:
+def write_kernel_grad(walk: Walk, signature: Signature) -> Program:
     kernel, lanes = (
         Kernel("direct_kernel_grad", workers_for(cycles(walk))),
         machine.current().lanes,
@@ -67,19 +73,19 @@ def write_kernel_grad(walk: Walk, has_bias: bool) -> Program:
 
     boxes = Boxes(walk.grid, walk.grid).until(fits, functools.partial(copying_cost, walk.axes))
     shares = Shares.of(walk, kernel.workers, boxes.count, reading=3 / lanes, widest=512)
-    is_padded = any(axis.is_padded for axis in walk.axes)
+    is_copied = any(axis.is_padded for axis in walk.axes) or signature.source != FLOAT
     # In place, the cells of a round number of channels would share a few sets of a cache.
     pitch = pitch_for(shares.depth) if walk.depth >= lanes else walk.depth
     patch = Patch(
         kernel,
         walk.axes,
         boxes.shape,
-        pitch if is_padded or walk.source_shape[-1] % 128 == 0 else None,
+        pitch if is_copied or walk.source_shape[-1] % 128 == 0 else None,
     )
-    products = Products(kernel, shares, boxes.size)
+    products = Products(kernel, shares, boxes.size, signature.words)
     tables, phase = [kernel.table(boxes.size) for _ in range(2)], [0] * walk.rank
 
-    for arrays, box, column in each_box(kernel, shares, boxes, has_bias):
+    for arrays, box, column in each_box(kernel, shares, boxes, signature):
         windows = patch.windows(patch.read(arrays.source, box), box.sizes[1:], phase)
         products.add(
             windows.flatten(0, walk.rank + 1, tables[0]),

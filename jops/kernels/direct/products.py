@@ -7,11 +7,12 @@ from collections.abc import Iterator, Sequence
 from jops.codegen import machine
 from jops.codegen.control import apart, grid, loop, unravel
 from jops.codegen.kernel import Kernel
-from jops.codegen.values import FLOAT, Index, equal, lane_sums, maximum, minimum, select
+from jops.codegen.values import FLOAT, INT32, Index, equal, lane_sums, maximum, minimum, select
 from jops.codegen.views import View
 from jops.kernels.boxes import even_piece, length
 from jops.kernels.copying import pack
-from jops.kernels.operands import Epilogue, Operands
+from jops.kernels.epilogue import Epilogue, Signature
+from jops.kernels.operands import Operands
 from jops.kernels.partial_sums import element_for
 from jops.kernels.tile import (
     LONGEST_SUM,
@@ -55,16 +56,19 @@ class Blocking:
     along_depth: bool
     joined: bool
     panel: int
+    signature: Signature
 
     @classmethod
-    def of(cls, walk: Walk, contiguous: bool) -> "Blocking":
+    def of(cls, walk: Walk, contiguous: bool, signature: Signature) -> "Blocking":
         """`contiguous` says that the channels of neighbouring cells can lie side by side."""
         m, last = machine.current(), walk.axes[-1]
-        if products_per_target(walk, along_depth=True) < products_per_target(walk, False):
-            return cls(walk, True, False, even_piece(walk.width, m.registers // 8))
+        is_thin = products_per_target(walk, along_depth=True) < products_per_target(walk, False)
+        # The lanes of a float sum of bytes would add up to more than it holds exactly.
+        if is_thin and not signature.words and signature.sums == FLOAT:
+            return cls(walk, True, False, even_piece(walk.width, m.registers // 8), signature)
         is_short = walk.depth < _SHALLOW and walk.depth * last.most_taps <= LONGEST_SUM
         joined = contiguous and is_short and last.cell_step == 1
-        return cls(walk, False, joined, panel_for(walk.width))
+        return cls(walk, False, joined, panel_for(walk.width), signature)
 
     @property
     def panels(self) -> int:
@@ -123,14 +127,15 @@ class Products:
         self._sums = None
         if (blocks := math.prod(b.blocks)) > 1 or b.along_depth:
             slots = pixels + b.rows + machine.current().lanes
-            self._sums = kernel.scratch((slots, b.panel), element_for(blocks))
+            element = element_for(blocks) if b.signature.sums == FLOAT else INT32
+            self._sums = kernel.scratch((slots, b.panel), element)
 
     def share_weights(self, operands: Operands) -> None:
         b, walk = self._blocking, self._blocking.walk
         counts = (walk.groups, b.panels, *walk.phases)
-        self._packed = self._kernel.shared((*counts, *b.blocks, *b.packed_shape))
+        self._packed = self._kernel.prepared((*counts, *b.blocks, *b.packed_shape))
         self._is_shared = True
-        for group, panel, *phase, chunk in self._kernel.parallel(*counts, b.blocks[0]):
+        for group, panel, *phase, chunk in self._kernel.preparing(*counts, b.blocks[0]):
             weights = self._in_runs(operands.group(group).taps_of(phase), 0, self._tables[0])
             for first in loop(0, weights.shape[0], b.runs):
                 place = self._packed[group, panel, *phase, chunk, first // b.runs]
@@ -209,8 +214,12 @@ class Products:
         for first in loop(0, pixels, b.rows):
             # The rows of a last tile that are not needed repeat the last pixel.
             rows = [minimum(first + i, pixels - 1) if i else first for i in range(b.rows)]
-            multiply = inner_products if b.along_depth else product
-            sums = multiply([runs[row] for row in rows], packed, width)
+            operands = [runs[row] for row in rows], packed, width
+            sums = (
+                inner_products(*operands)
+                if b.along_depth
+                else product(*operands, b.signature.words)
+            )
             if self._sums is None:
                 epilogue.store(sums.values(), [target[row] for row in rows])
                 continue
@@ -221,7 +230,7 @@ class Products:
                 sums.add_to(totals, restart=is_first)
             count = minimum(b.rows, pixels - first)
             for i in loop(select(is_last, count, 0)):
-                vectors = [each.load().astype(FLOAT) for each in totals[i, :width].vectors()]
+                vectors = [each.load() for each in totals[i, :width].vectors()]
                 epilogue.store([vectors], [target[first + i]])
 
 

@@ -33,7 +33,7 @@ def _slides_as_one(last: Reads) -> bool:
 
 class _Pool:
     def __init__(
-        self, reduction: Reduction, g: PoolGeometry, batch: int, channels: int
+        self, reduction: Reduction, g: PoolGeometry, batch: int, channels: int, element: str
     ) -> None:
         self.reduction, self.divisor, self.channels = reduction, g.divisor, channels
         *self.outer, self.last = reads = reads_of(g, reduction == "transposed_sum")
@@ -43,9 +43,9 @@ class _Pool:
         steps = self.lines * self.last.cells / self.last.targets + self.last.most
         cycles = math.prod(target) * steps / 12 + (math.prod(source) + math.prod(target)) / 4
         self.kernel = kernel = Kernel(f"pool_{reduction}", workers_for(cycles))
-        self.source = kernel.input(source)
+        self.source = kernel.input(source, element)
         elements = (FLOAT, INT32) if reduction == "argmax" else (FLOAT,)
-        self.targets = [kernel.output(target, element) for element in elements]
+        self.targets = [kernel.output(target, each) for each in (element, *elements[1:])]
 
         per_target = max(self.last.cells / self.last.targets, 1) * channels
         most = max(
@@ -142,5 +142,7 @@ class _Pool:
             reductions.winners(rows, targets)
 
 
-def write(reduction: Reduction, g: PoolGeometry, batch: int, channels: int) -> Program:
-    return _Pool(reduction, g, batch, channels).write()
+def write(
+    reduction: Reduction, g: PoolGeometry, batch: int, channels: int, element: str = FLOAT
+) -> Program:
+    return _Pool(reduction, g, batch, channels, element).write()

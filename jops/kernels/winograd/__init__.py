@@ -2,6 +2,6 @@
 
 from jops.kernels.winograd.across import write_across
 from jops.kernels.winograd.kernel_grad import write_kernel_grad
-from jops.kernels.winograd.tiling import cheapest
+from jops.kernels.winograd.tiling import cheapest, streaming
 
-__all__ = ["cheapest", "write_across", "write_kernel_grad"]
+__all__ = ["cheapest", "streaming", "write_across", "write_kernel_grad"]

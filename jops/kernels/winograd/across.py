@@ -13,7 +13,8 @@ from jops.codegen.values import Index, Value, equal
 from jops.codegen.views import Listing, View
 from jops.kernels.boxes import CACHE, Boxes, even_piece, items_for, length
 from jops.kernels.direct.products import Blocking, Products
-from jops.kernels.operands import Epilogue, Operands
+from jops.kernels.epilogue import Epilogue, Signature
+from jops.kernels.operands import Operands
 from jops.kernels.patch import copying_cost, pitch_for
 from jops.kernels.tile import LONGEST_SUM, panel_for, panel_widths, product, rows_for
 from jops.kernels.winograd.cells import Cells, list_pixels
@@ -66,10 +67,12 @@ def _shares(tiling: Tiling, workers: int) -> tuple[Boxes, int, bool]:
 
 
 class _Across:
-    def __init__(self, tiling: Tiling, has_bias: bool) -> None:
+    def __init__(self, tiling: Tiling, signature: Signature) -> None:
         self.tiling, walk, lanes = tiling, tiling.walk, machine.current().lanes
-        self.kernel = kernel = Kernel("winograd", workers_for(tiling.cycles()))
-        self.operands = Operands.across(kernel, walk, has_bias)
+        self.kernel = kernel = Kernel(
+            "winograd", workers_for(tiling.cycles()), signature.has_fixed_weights
+        )
+        self.operands = Operands.across(kernel, walk, signature)
         self.boxes, self.panel, is_shared = _shares(tiling, kernel.workers)
         self.panels, self.rows = ceil_div(walk.width, self.panel), rows_for(self.panel // lanes)
         channels = even_piece(walk.depth, LONGEST_SUM // 3 if is_shared else 64, lanes)
@@ -88,11 +91,11 @@ class _Across:
         self.share = ceil_div(self.panels, ceil_div(wanted, self.boxes.count * walk.groups))
         """The panels in one item."""
         self.direct = Products(
-            kernel, Blocking(walk, False, False, self.panel), self.boxes.size
+            kernel, Blocking(walk, False, False, self.panel, signature), self.boxes.size
         )
         self.tables = [kernel.table(self.boxes.size) for _ in range(2)]
         self.shared: tuple[View, View] | None = None
-        if is_shared:
+        if is_shared or signature.has_fixed_weights:
             self._share_weights()
         else:
             self.block = kernel.scratch(self.weights.shape)
@@ -104,9 +107,9 @@ class _Across:
     def _share_weights(self) -> None:
         walk, weights = self.tiling.walk, self.weights
         counts = (walk.groups, *walk.phases, self.panels)
-        blocks = self.kernel.shared((*counts, *weights.blocks, *weights.shape))
-        self.shared = blocks, self.kernel.shared(counts)
-        for index in self.kernel.parallel(*counts):
+        blocks = self.kernel.prepared((*counts, *weights.blocks, *weights.shape))
+        self.shared = blocks, self.kernel.prepared(counts)
+        for index in self.kernel.preparing(*counts):
             group, *phase, panel = index
             taps = self._panel_of(self.operands.group(group).taps_of(phase), panel)
             weights.start()
@@ -200,5 +203,5 @@ def _store(outputs: View, epilogue: Epilogue, row: Index, vectors: list[Value]) 
             epilogue.store([[vector]], [outputs[row, j]])
 
 
-def write_across(tiling: Tiling, has_bias: bool) -> Program:
-    return _Across(tiling, has_bias).write()
+def write_across(tiling: Tiling, signature: Signature) -> Program:
+    return _Across(tiling, signature).write()

@@ -10,6 +10,7 @@ from jops.codegen.values import Index, Value, every, select
 from jops.codegen.views import Listing, View
 from jops.kernels.boxes import Box, Boxes, even_piece, length
 from jops.kernels.direct.kernel_grad import Products
+from jops.kernels.epilogue import Signature
 from jops.kernels.gradient_items import Shares, each_box
 from jops.kernels.patch import copying_cost, pitch_for
 from jops.kernels.tile import panel_for, panel_widths, product, rows_for
@@ -55,10 +56,10 @@ class _KernelGrad:
         self.tables = [kernel.table(self.boxes.size) for _ in range(2)]
         self.even = kernel.table(slots)
 
-    def write(self, has_bias: bool) -> Program:
+    def write(self, signature: Signature) -> Program:
         walk, phase = self.tiling.walk, [0] * self.tiling.walk.rank
         patch = self.cells.patch
-        for arrays, box, column in each_box(self.kernel, self.shares, self.boxes, has_bias):
+        for arrays, box, column in each_box(self.kernel, self.shares, self.boxes, signature):
             cells, dy = self.cells.read(arrays.source, box), arrays.targets_of(box, phase)
             windows = patch.windows(cells, box.sizes[1:], phase)
             views = zip((windows, dy), self.tables, strict=True)
@@ -164,5 +165,5 @@ def _add_row(taps: View, row: Index, vectors: list[Value]) -> None:
             taps[row, j].add(vector)
 
 
-def write_kernel_grad(tiling: Tiling, has_bias: bool) -> Program:
-    return _KernelGrad(tiling).write(has_bias)
+def write_kernel_grad(tiling: Tiling, signature: Signature) -> Program:
+    return _KernelGrad(tiling).write(signature)

@@ -23,6 +23,7 @@ from jops.shapes.sizes import ceil_div
 
 _MOST_POINTS = 36
 _MOST_DEPTH = 8192
+_FLOATS_PER_CYCLE = 2
 _CYCLES_PER_POINT = 7
 """To transform one vector of one point, with its share of copying."""
 
@@ -101,6 +102,7 @@ def _options(axis: Axis) -> Iterator[AxisTiling]:
 class Tiling:
     walk: Walk
     axes: tuple[AxisTiling, ...]
+    has_fixed_weights: bool = False
 
     @functools.cached_property
     def pair(self) -> tuple[int | None, int]:
@@ -178,13 +180,24 @@ class Tiling:
         walk, lanes = self.walk, machine.current().lanes
         tiles, folds = math.prod(self.counts(walk.grid)), math.prod(self.folds)
         depth, width = ceil_div(walk.depth, lanes), ceil_div(walk.width, lanes)
-        vectors = tiles * (folds * depth + width) + 2 * folds * walk.depth * width
-        per_point = tiles * folds * walk.depth * width / 2 + _CYCLES_PER_POINT * vectors
-        return per_point * math.prod((*self.points, *walk.phases, walk.groups))
+        weights, points = (
+            folds * walk.depth * width,
+            math.prod((*self.points, *walk.phases, walk.groups)),
+        )
+        vectors = tiles * (folds * depth + width) + (
+            0 if self.has_fixed_weights else 2 * weights
+        )
+        per_point = tiles * weights / 2 + _CYCLES_PER_POINT * vectors
+        return per_point * points + self.has_fixed_weights * streaming(weights * points * lanes)
+
+
+def streaming(floats: int) -> float:
+    """The cycles to read packed weights, which a network's other layers have evicted."""
+    return floats / _FLOATS_PER_CYCLE
 
 
 @functools.lru_cache(maxsize=256)
-def _cheapest(walk: Walk, _: machine.Machine) -> Tiling | None:
+def _cheapest(walk: Walk, has_fixed_weights: bool, _: machine.Machine) -> Tiling | None:
     options = [list(_options(axis)) for axis in walk.axes]
     # More than three axes with a choice would give too many tilings to try.
     for choices in [each for each in options if len(each) > 1][:-3]:
@@ -196,9 +209,9 @@ def _cheapest(walk: Walk, _: machine.Machine) -> Tiling | None:
         # Errors grow with the points along each axis, so only a single axis may have eight.
         is_small = len(points) == 1 or (len(points) == 2 and max(points) ** 2 <= _MOST_POINTS)
         if is_small and depth <= _MOST_DEPTH:
-            tilings.append(Tiling(walk, axes))
+            tilings.append(Tiling(walk, axes, has_fixed_weights))
     return min(tilings, key=Tiling.cycles, default=None)
 
 
-def cheapest(walk: Walk) -> Tiling | None:
-    return _cheapest(walk, machine.current())
+def cheapest(walk: Walk, has_fixed_weights: bool = False) -> Tiling | None:
+    return _cheapest(walk, has_fixed_weights, machine.current())

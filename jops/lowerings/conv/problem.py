@@ -7,7 +7,9 @@ from typing import Any, TypeAlias
 import jax
 import numpy as np
 
+from jops.kernels.walk import Walk
 from jops.lowerings.blocks import Blocks
+from jops.lowerings.conv.epilogue import Epilogue, Operands
 from jops.lowerings.conv.weights import adjoint_kernel
 from jops.lowerings.target import Target
 from jops.shapes.geometry import ConvGeometry, ConvPass
@@ -24,6 +26,11 @@ class Problem:
     geometry: ConvGeometry
     target: Target
     out_dtype: np.dtype
+    has_fixed_weights: bool = False
+
+    @property
+    def walk(self) -> Walk:
+        return Walk(self.geometry, transposed=self.conv_pass is ConvPass.INPUT_GRAD)
 
     def rewritten(self, conv_pass: ConvPass, **changes: Any) -> "Problem":
         geometry = dataclasses.replace(self.geometry, **changes)
@@ -70,21 +77,19 @@ class Lowering:
 
     Attributes:
         refusal: Why it cannot run a problem, or None if it can.
-        parameter_grads: `kernel_grad` and the bias's gradient at once. A lowering that has
-            it also takes a bias after the problem, in `forward` and `input_grad`.
+        fused: Any pass together with its epilogue. With a bias in the epilogue, a kernel
+            gradient is followed by the bias's.
     """
 
     name: str
-    forward: Callable[..., jax.Array]
-    input_grad: Callable[..., jax.Array]
+    forward: Algorithm
+    input_grad: Algorithm
     kernel_grad: Algorithm
     refusal: Callable[[Problem], str | None] = needs_fixed_kernel
-    parameter_grads: Callable[[jax.Array, jax.Array, Problem], list[jax.Array]] | None = None
+    fused: Callable[[Problem, Operands, Epilogue], list[jax.Array]] | None = None
 
-    def __call__(
-        self, a: jax.Array, b: jax.Array, problem: Problem, *bias: jax.Array
-    ) -> jax.Array:
-        return getattr(self, problem.conv_pass.name.lower())(a, b, problem, *bias)
+    def __call__(self, a: jax.Array, b: jax.Array, problem: Problem) -> jax.Array:
+        return getattr(self, problem.conv_pass.name.lower())(a, b, problem)
 
 
 def widened(problem: Problem, *operands: jax.Array) -> list[jax.Array]:

@@ -1,15 +1,23 @@
 """Picks a lowering by platform and shape, and runs it."""
 
 import dataclasses
-import functools
-from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jops.lowerings.conv import depthwise, fft, kernels, patches, planar, products, xla
-from jops.lowerings.conv.epilogue import Epilogue
+from jops.lowerings import formulas
+from jops.lowerings.conv import (
+    depthwise,
+    fft,
+    kernels,
+    patches,
+    planar,
+    products,
+    xla,
+    zero_points,
+)
+from jops.lowerings.conv.epilogue import Epilogue, Operands, is_whole, with_bias
 from jops.lowerings.conv.problem import Lowering, Problem, bias_grad
 from jops.lowerings.shards import Split
 from jops.lowerings.target import Target
@@ -59,7 +67,7 @@ def on_shard(problem: Problem, split: Split) -> Problem:
     g, is_summed = problem.geometry, problem.conv_pass is ConvPass.KERNEL_GRAD
     dtype = g.sum_dtype if is_summed and split.target.platform == "cpu" else problem.out_dtype
     shard = dataclasses.replace(g, batch=g.batch // split.shards)
-    return Problem(problem.conv_pass, shard, split.local, dtype)
+    return dataclasses.replace(problem, geometry=shard, target=split.local, out_dtype=dtype)
 
 
 def _definition_is_fast(problem: Problem) -> bool:
@@ -94,26 +102,60 @@ def pick(problem: Problem, forced: str | None = None) -> Lowering:
 
 
 def run(
-    problem: Problem, forced: str | None, epilogue: Epilogue, operands: Sequence[jax.Array]
-) -> jax.Array:
-    g, (a, b, *addends) = problem.geometry, operands
+    problem: Problem, forced: str | None, epilogue: Epilogue, given: Operands
+) -> list[jax.Array]:
+    """A kernel gradient with a bias in its epilogue is followed by the bias's gradient."""
+    g, is_summed = problem.geometry, problem.conv_pass is ConvPass.KERNEL_GRAD
+    dtypes = epilogue.dtypes or (
+        problem.out_dtype,
+        *[g.sum_dtype] * (is_summed and epilogue.bias),
+    )
     if split := split_of(problem):
-        has_batch = [name != "w" for name in problem.conv_pass.operands]
-        (result,) = split.run(
-            lambda *shards: [run(on_shard(problem, split), forced, epilogue, shards)],
-            operands,
-            has_batch + [addend.ndim > 1 for addend in addends],
-            is_summed=problem.conv_pass is ConvPass.KERNEL_GRAD,
-        )
-        return result.astype(problem.out_dtype)
-    lowering, bias = pick(problem, forced), []
-    if 0 in a.shape:
-        return jnp.zeros(g.shape(problem.conv_pass.result), problem.out_dtype)
-    if epilogue.bias and lowering.parameter_grads:
-        bias, addends = addends[:1], addends[1:]
+        results = _on_shards(problem, forced, epilogue, given, split)
+    elif 0 in given.a.shape:
+        shapes = [g.shape(problem.conv_pass.result)] * len(dtypes)
+        results = list(map(jnp.zeros, [shapes[0], g.out_channels] if is_summed else shapes))
+    elif fused := pick(problem, forced).fused:
+        results = fused(problem, given, dataclasses.replace(epilogue, dtypes=dtypes))
+    else:
+        results = _step_by_step(problem, pick(problem, forced), epilogue, given)
+    return [y.astype(dtype) for y, dtype in zip(results, dtypes, strict=False)]
+
+
+def _on_shards(
+    problem: Problem, forced: str | None, epilogue: Epilogue, given: Operands, split: Split
+) -> list[jax.Array]:
+    is_summed, (a, b, *others) = problem.conv_pass is ConvPass.KERNEL_GRAD, given.flat()
+
+    def on_each(a: jax.Array, shard: jax.Array, *others: jax.Array) -> list[jax.Array]:
+        operands = (a, b if problem.has_fixed_weights else shard, *others)
+        named = Operands(a, shard) if is_summed else epilogue.named(operands)
+        return run(on_shard(problem, split), forced, epilogue, named)
+
+    count = 1 + epilogue.bias if is_summed else len(epilogue.formula.outputs)
+    has_batch = [True, is_summed, *map(is_whole, others)]
+    return split.run(on_each, (a, b, *others), has_batch, [is_summed] * count)
+
+
+def _step_by_step(
+    problem: Problem, lowering: Lowering, epilogue: Epilogue, given: Operands
+) -> list[jax.Array]:
+    g, (a, b, bias, zero, extras) = problem.geometry, given
+    if problem.conv_pass is ConvPass.KERNEL_GRAD:
+        dw = lowering(a.astype(g.dtype), b.astype(g.dtype), problem)
+        return [dw, bias_grad(b, g)] if epilogue.bias else [dw]
+    if g.dtype == np.int8:
+        a, zero = zero_points.as_bytes(a, zero, np.int8)
     summed = dataclasses.replace(problem, out_dtype=_dtype_of_sums(problem, epilogue))
-    sums = lowering(a.astype(g.dtype), b.astype(g.dtype), summed, *bias)
-    return epilogue.apply(sums, addends).astype(problem.out_dtype)
+    sums = lowering(a.astype(g.dtype), jnp.asarray(b, g.dtype), summed)
+    if zero is not None:
+        sums -= zero.reshape(()) * zero_points.over_taps_in_data(zero_points.sums_of_taps(b), g)
+    inputs = [with_bias(sums, bias), *extras]
+    is_narrow = all(x.dtype == sums.dtype for x in extras) and is_inexact(sums.dtype)
+    results = formulas.evaluate(
+        epilogue.formula, inputs, sums.dtype if is_narrow else np.float32
+    )
+    return [jnp.broadcast_to(y, sums.shape) for y in results]
 
 
 def _dtype_of_sums(problem: Problem, epilogue: Epilogue) -> np.dtype:
@@ -123,18 +165,3 @@ def _dtype_of_sums(problem: Problem, epilogue: Epilogue) -> np.dtype:
         return problem.out_dtype
     is_narrow = is_inexact(g.dtype) and (problem.out_dtype == g.dtype or epilogue.is_partial)
     return g.dtype if is_narrow and problem.target.platform != "cpu" else g.sum_dtype
-
-
-def parameter_grads(
-    problem: Problem, forced: str | None, x: jax.Array, dy: jax.Array
-) -> list[jax.Array]:
-    """Those of the kernel, and of the bias in the dtype of the sums."""
-    if problem.target.platform == "cpu" and (split := split_of(problem)):
-        on_each = functools.partial(parameter_grads, on_shard(problem, split), forced)
-        dw, dbias = split.run(on_each, (x, dy), (True, True), is_summed=True)
-        return [dw.astype(problem.out_dtype), dbias]
-    together = pick(problem, forced).parameter_grads
-    if not together or 0 in x.shape:
-        return [run(problem, forced, Epilogue(), (x, dy)), bias_grad(dy, problem.geometry)]
-    dw, dbias = together(x, dy, problem)
-    return [dw.astype(problem.out_dtype), dbias]

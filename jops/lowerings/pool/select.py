@@ -4,8 +4,10 @@ import dataclasses
 import math
 
 import jax
+import numpy as np
 
 from jops.lowerings import native
+from jops.lowerings.formulas import BYTES
 from jops.lowerings.pool import gathered, kernels, reduce_window
 from jops.lowerings.pool.problem import Lowering
 from jops.lowerings.shards import Split
@@ -41,14 +43,20 @@ def _suits_reduce_window(g: PoolGeometry, shape: tuple[int, ...]) -> bool:
     return overlaps and is_compact and (is_small or shape[-1] < _FEWEST_GATHERED_CHANNELS)
 
 
-def split_of(x: jax.core.ShapedArray, g: PoolGeometry, target: Target) -> Split | None:
+def split_of(
+    step: str, x: jax.core.ShapedArray, g: PoolGeometry, target: Target
+) -> Split | None:
     """How the batch is split among devices that each run a kernel on their shard."""
     split = Split.for_kernels(target, x.shape[0])
-    return None if split is None or _refusal_of_kernels(x, g, split.local) else split
+    return None if split is None or _refusal_of_kernels(step, x, g, split.local) else split
 
 
-def _refusal_of_kernels(x: jax.core.ShapedArray, g: PoolGeometry, target: Target) -> str | None:
-    return native.refusal(target, x.dtype, (*x.shape, *g.sizes, *g.taps))
+def _refusal_of_kernels(
+    step: str, x: jax.core.ShapedArray, g: PoolGeometry, target: Target
+) -> str | None:
+    # A float holds any byte exactly.
+    dtype = np.dtype(np.float32) if x.dtype in BYTES and "max_pool" in step else x.dtype
+    return native.refusal(target, dtype, (*x.shape, *g.sizes, *g.taps))
 
 
 def _is_dilated(g: PoolGeometry) -> bool:
@@ -67,7 +75,7 @@ def pick(
     step: str, g: PoolGeometry, x: jax.core.ShapedArray, target: Target, forced: str | None
 ) -> Lowering:
     """The lowering to take `step` from, for a first operand `x`."""
-    reason = _refusal_of_kernels(x, g, target)
+    reason = _refusal_of_kernels(step, x, g, target)
     if forced == "separable" and reason:
         raise ShapeError(f'`implementation` "separable" cannot run this call: {reason}.')
     if forced in (None, "separable") and not reason:

@@ -1,0 +1,95 @@
+"""What a convolution's kernel is given, and what happens to a sum before it is stored."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+from jops.codegen import machine
+from jops.codegen.kernel import Kernel
+from jops.codegen.storage import BYTES
+from jops.codegen.values import FLOAT, INT32, Index, Value
+from jops.codegen.views import View
+from jops.kernels import formulas
+from jops.shapes.formula import IDENTITY, Formula
+from jops.shapes.layout import Shape
+
+
+@dataclasses.dataclass(frozen=True)
+class Signature:
+    """The operands are the source, the weights, the bias, the zero point and the extras.
+
+    Attributes:
+        words: The element of which each product takes a 32-bit word, if it does. The
+            kernel then counts the channels of its source in words.
+        has_zero_point: What padding holds, and what is taken from a source that is not
+            in words.
+        formula: Of the sums with their bias, and then the extras.
+        extras: Whether each is as large as the target or has a value per channel, and
+            its element.
+        has_fixed_weights: Whether they are packed once, by a program of their own.
+    """
+
+    source: str = FLOAT
+    weights: str = FLOAT
+    words: str | None = None
+    has_bias: bool = False
+    has_zero_point: bool = False
+    formula: Formula = IDENTITY
+    extras: tuple[tuple[bool, str], ...] = ()
+    results: tuple[str, ...] = (FLOAT,)
+    has_fixed_weights: bool = False
+
+    @property
+    def sums(self) -> str:
+        return INT32 if self.source in BYTES else FLOAT
+
+    def cycles(self, target: Shape) -> float:
+        """Those of the formula."""
+        return math.prod(target) / machine.current().lanes * formulas.cycles(self.formula)
+
+
+@dataclasses.dataclass(frozen=True)
+class Epilogue:
+    """An extra with one axis has a value per channel. Any other is laid out as the results."""
+
+    bias: View | None
+    signature: Signature = Signature()
+    zero_point: View | None = None
+    extras: tuple[View, ...] = ()
+    results: tuple[View, ...] = ()
+
+    @classmethod
+    def of(
+        cls, kernel: Kernel, signature: Signature, target: Shape, channels: int
+    ) -> "Epilogue":
+        """Declares the operands that follow the weights, and the results."""
+        s = signature
+        return cls(
+            kernel.input((channels,), s.sums) if s.has_bias else None,
+            s,
+            kernel.input((1,)) if s.has_zero_point else None,
+            tuple(kernel.input(target if whole else (channels,), e) for whole, e in s.extras),
+            tuple(kernel.output(target, element) for element in s.results),
+        )
+
+    def narrow(self, start: Index, count: Index) -> "Epilogue":
+        """For some of the channels."""
+        extras = (x.narrow(0, start, count) if x.ndim == 1 else x for x in self.extras)
+        bias = self.bias and self.bias.narrow(0, start, count)
+        return dataclasses.replace(self, bias=bias, extras=tuple(extras))
+
+    def store(self, sums: Sequence[Sequence[Value]], rows: Sequence[View]) -> None:
+        """Each row of the first result gets one list of vectors. A row may be stored twice."""
+        for i, column in enumerate(zip(*sums, strict=True)):
+            bias = self.bias.vectors()[i].load() if self.bias else 0
+            fixed = [x.vectors()[i].load() if x.ndim == 1 else None for x in self.extras]
+            for vector, row in zip(column, rows, strict=True):
+                place, each = row.vectors()[i], zip(self.extras, fixed, strict=True)
+                extras = [
+                    row.within(x).vectors()[i].load() if v is None else v for x, v in each
+                ]
+                total = vector.astype(self.signature.sums) + bias
+                first, *others = formulas.evaluate(self.signature.formula, [total, *extras])
+                place.store(first)
+                for result, value in zip(self.results[1:], others, strict=True):
+                    row.within(result).vectors()[i].store(value)

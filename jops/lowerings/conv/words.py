@@ -1,0 +1,51 @@
+"""Prepares a convolution for the instructions that multiply 32-bit words of narrow values."""
+
+import jax.numpy as jnp
+import numpy as np
+
+from jops.codegen import storage
+from jops.lowerings.conv import zero_points
+from jops.lowerings.conv.epilogue import Operands
+from jops.lowerings.conv.problem import Problem
+from jops.shapes.geometry import ConvPass
+from jops.shapes.sizes import ceil_div
+
+_SUMMED_AXES = {
+    ConvPass.FORWARD: "in_channels",
+    ConvPass.INPUT_GRAD: "out_channels",
+    ConvPass.KERNEL_GRAD: "batch",
+}
+
+
+def counted(problem: Problem) -> Problem | None:
+    """The problem with an axis that it sums over counted in words, if it can be."""
+    g, name = problem.geometry, _SUMMED_AXES[problem.conv_pass]
+    if not storage.has_dot(storage.element_of(g.dtype)):
+        return None
+    size, count = getattr(g, name), 4 // g.dtype.itemsize
+    fits = size % (count * (1 if name == "batch" else g.groups)) == 0
+    if g.dtype == np.int8:
+        fits = problem.conv_pass is ConvPass.FORWARD and (fits or g.groups == 1)
+    return (
+        problem.rewritten(problem.conv_pass, **{name: ceil_div(size, count)}) if fits else None
+    )
+
+
+def operands(problem: Problem, given: Operands) -> Operands:
+    """Bytes of `x` become unsigned, and its padding holds their zero point."""
+    if problem.geometry.dtype != np.int8:
+        return given
+    (x, zero), w, bias = (
+        zero_points.as_bytes(given.a, given.zero_point, np.uint8),
+        given.b,
+        given.bias,
+    )
+    if spare := -problem.geometry.group_in % 4:
+        x = jnp.pad(x, [*[(0, 0)] * (x.ndim - 1), (0, spare)])
+        w = w.__array_namespace__().pad(w, [*[(0, 0)] * (w.ndim - 2), (0, spare), (0, 0)])
+    if zero is None:
+        return given._replace(a=x, b=w)
+    zero = zero.reshape(1)
+    taken = zero * w.sum(tuple(range(w.ndim - 1)), np.int32)
+    word = (zero * 0x01010101).view(np.float32)
+    return Operands(x, w, -taken if bias is None else bias - taken, word, given.extras)

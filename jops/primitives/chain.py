@@ -1,0 +1,132 @@
+"""A formula over a grid, with sums. Its derivatives of every order are chains too.
+
+Each operand and each result has the rank of the grid. An operand repeats along its axes of
+size 1, and a result is summed along its own.
+"""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.interpreters import ad, batching
+
+from jops.lowerings import chain
+from jops.lowerings.chain import Results
+from jops.primitives.base import define, define_batching, define_pruning, mapped_size
+from jops.shapes import derivatives
+from jops.shapes.dtypes import is_inexact
+from jops.shapes.formula import Formula
+from jops.shapes.layout import Shape
+
+
+def bind(formula: Formula, grid: Shape, results: Results, *operands: Any) -> list[jax.Array]:
+    """Operands that the formula does not read may be anything."""
+    if not results:
+        return []
+    formula, used = formula.pruned()
+    if not used:
+        return chain.in_jax(formula, grid, results, [])
+    arrays = (operands[i] for i in used)
+    return chain_p.bind(*arrays, formula=formula, grid=grid, results=tuple(results))
+
+
+def _lower(
+    *operands: jax.Array, target: Any, formula: Formula, grid: Shape, results: Results
+) -> Any:
+    return chain.run(formula, grid, results, target, operands)
+
+
+def tangent_formula(
+    formula: Formula, moving: Sequence[bool], costs: Sequence[float]
+) -> tuple[Formula, list[bool]]:
+    """That of `derivatives.tangents` whose reading of inputs and last output `costs` least."""
+
+    def cost(option: tuple[Formula, list[bool]]) -> float:
+        return sum(costs[i] for i in option[0].pruned()[1] if i < len(costs))
+
+    ways = (True, False) if costs[-1] < float("inf") else (False,)
+    return min((derivatives.tangents(formula, tuple(moving), each) for each in ways), key=cost)
+
+
+def of_tangents(
+    linear: tuple[Formula, list[bool]],
+    grid: Shape,
+    outputs: Sequence[jax.Array],
+    *operands: Any,
+) -> list[Any]:
+    """The tangent of each of `outputs`, by the formula that `tangent_formula` gave."""
+    formula, moves = linear
+    flags = [is_inexact(y.dtype) for y in itertools.compress(outputs, moves)]
+    moves = [each and is_inexact(y.dtype) for y, each in zip(outputs, moves, strict=True)]
+    results = [(y.shape, y.dtype) for y in itertools.compress(outputs, moves)]
+    formula = formula.giving(list(itertools.compress(formula.outputs, flags)))
+    tangents = iter(bind(formula, grid, results, *operands))
+    zeros = (ad.Zero(jax.typeof(y).to_tangent_aval()) for y in outputs)
+    return [next(tangents) if each else zero for zero, each in zip(zeros, moves, strict=True)]
+
+
+def _jvp(
+    primals: Any, tangents: Any, *, formula: Formula, grid: Shape, results: Results
+) -> Any:
+    outputs = chain_p.bind(*primals, formula=formula, grid=grid, results=results)
+    moving = [not isinstance(t, ad.Zero) for t in tangents]
+    is_stored = results[-1][0] == grid and is_inexact(results[-1][1])
+    costs = [*(float(x.shape == grid) for x in primals), 1 if is_stored else float("inf")]
+    linear = tangent_formula(formula, moving, costs)
+    given = (*primals, outputs[-1], *itertools.compress(tangents, moving))
+    return outputs, of_tangents(linear, grid, outputs, *given)
+
+
+WHOLE_IN_XLA = True
+
+
+def _transpose(cotangents: Any, *operands: Any, formula: Formula, grid: Shape, **_: Any) -> Any:
+    wanted = tuple(map(ad.is_undefined_primal, operands))
+    given = tuple(not isinstance(each, ad.Zero) for each in cotangents)
+    formula, moves = derivatives.cotangents(formula, wanted, given)
+    inputs = (*operands, *itertools.compress(cotangents, given))
+    results = [(x.aval.shape, x.aval.dtype) for x in itertools.compress(operands, moves)]
+    is_whole = [shape == grid and WHOLE_IN_XLA for shape, _ in results]
+    parts = []
+    for whole in (False, True):
+        chosen = [each == whole for each in is_whole]
+        part = formula.giving(list(itertools.compress(formula.outputs, chosen)))
+        some = list(itertools.compress(results, chosen))
+        if whole:
+            part, used = part.pruned()
+            parts.append(iter(chain.in_jax(part, grid, some, [inputs[i] for i in used])))
+        else:
+            parts.append(iter(bind(part, grid, some, *inputs)))
+    values = (next(parts[each]) for each in is_whole)
+    return [next(values) if each else None for each in moves]
+
+
+def _batch(operands: Any, axes: Any, *, formula: Formula, grid: Shape, results: Results) -> Any:
+    size = mapped_size(operands, axes)
+    arrays = (
+        jnp.expand_dims(x, 0) if axis is None else batching.bdim_at_front(x, axis, size)
+        for x, axis in zip(operands, axes, strict=True)
+    )
+    mapped = [((size, *shape), dtype) for shape, dtype in results]
+    return bind(formula, (size, *grid), mapped, *arrays), [0] * len(results)
+
+
+def _prune(used: list[bool], *, formula: Formula, grid: Shape, results: Results) -> Any:
+    smaller = formula.giving(list(itertools.compress(formula.outputs, used)))
+    # The results take their mesh from an operand.
+    formula, kept = smaller.pruned(smaller.pruned()[1] or [0])
+    return kept, {
+        "formula": formula,
+        "grid": grid,
+        "results": tuple(itertools.compress(results, used)),
+    }
+
+
+chain_p = define(
+    "chain", lambda *_, results, **__: list(results), _lower, multiple_results=True
+)
+ad.primitive_jvps[chain_p], ad.primitive_transposes[chain_p] = _jvp, _transpose
+define_batching(chain_p, _batch)
+define_pruning(chain_p, _prune)

@@ -1,0 +1,95 @@
+"""Runs a traced function with all that does not depend on its inputs evaluated at once."""
+
+import collections
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import JaxprEqn, Literal, Var
+
+from jops.programs.chains import ROOTS
+from jops.programs.interception import intercepted, mark_as_shared, unfused
+from jops.programs.jaxprs import is_jops_call, opened
+from jops.shapes.sizes import are_static
+
+Override = Callable[[JaxprEqn, list[Any]], list[Any] | None]
+"""Gives the results of an equation from its operands, or None to leave it as it is."""
+
+# A larger constant than this is not made of smaller ones, as a broadcast would make it.
+_MOST_GROWN = 2**14
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    closed: Any
+    structure: Any
+    """Of the function's result."""
+
+    @classmethod
+    def of(cls, function: Callable[..., Any], arrays: Sequence[Any]) -> "Program":
+        with unfused(True):
+            closed, shapes = jax.make_jaxpr(function, return_shape=True)(*arrays)
+        return cls(closed, jax.tree.structure(shapes))
+
+    def run(self, arrays: Sequence[Any], override: Override | None = None) -> Any:
+        """Under `accelerate`, with known scales folded into known weights."""
+        run = intercepted(_evaluate, changes_weights=True)
+        return self.structure.unflatten(run(self.closed, list(arrays), override))
+
+
+def _evaluate(closed: Any, arrays: Sequence[Any], override: Override | None) -> list[Any]:
+    jaxpr = opened(closed)
+    values = dict(
+        zip((*jaxpr.constvars, *jaxpr.invars), (*closed.consts, *arrays), strict=True)
+    )
+    readers = (set(filter(_is_variable, eqn.invars)) for eqn in jaxpr.eqns)
+    counts = collections.Counter(v for each in readers for v in each)
+    counts.update(filter(_is_variable, jaxpr.outvars))
+
+    def read(atoms: Sequence[Any]) -> list[Any]:
+        return [each.val if isinstance(each, Literal) else values[each] for each in atoms]
+
+    for eqn in jaxpr.eqns:
+        operands = read(eqn.invars)
+        results = override and override(eqn, operands)
+        results = results or _results(eqn, operands, override)
+        for variable, result in zip(eqn.outvars, results, strict=True):
+            values[variable] = result
+            if counts[variable] > 1:
+                mark_as_shared(result)
+    return read(jaxpr.outvars)
+
+
+def _is_variable(atom: Any) -> bool:
+    return isinstance(atom, Var)
+
+
+def _results(eqn: JaxprEqn, operands: list[Any], override: Override | None) -> list[Any]:
+    is_known = not any(isinstance(x, jax.core.Tracer) for x in operands)
+    if is_known and not eqn.effects and _stays_small(eqn):
+        with jax.core.eval_context():
+            return bound(eqn, operands)
+    if eqn.primitive.name == "jit":
+        inner = eqn.params["jaxpr"]
+        # `summary` and the partitioner know a call of jops's by its `jit`.
+        is_opaque = is_jops_call(eqn.primitive, eqn.params) and unfused.value
+        if not is_opaque or not any(e.primitive in ROOTS for e in opened(inner).eqns):
+            return _evaluate(inner, operands, override)
+    return bound(eqn, operands)
+
+
+def _stays_small(eqn: JaxprEqn) -> bool:
+    shapes = [
+        [getattr(v.aval, "shape", ()) for v in side] for side in (eqn.invars, eqn.outvars)
+    ]
+    before, after = (sum(map(math.prod, side)) for side in shapes)
+    is_static = are_static(after) and eqn.primitive.name != "dim_as_value"
+    return is_static and after <= max(4 * before, _MOST_GROWN)
+
+
+def bound(eqn: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
+    with eqn.ctx.manager:
+        results = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
+    return results if eqn.primitive.multiple_results else [results]
