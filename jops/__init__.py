@@ -10,16 +10,21 @@ from jops.ops.adaptive import (
     global_avg_pool,
     global_max_pool,
 )
+from jops.ops.batch_norm import fold_batch_norm
 from jops.ops.conv import conv, conv_transpose, depthwise_conv, fused_conv
-from jops.ops.fold import fold_batch_norm
+from jops.ops.deform import deform_conv
 from jops.ops.general import conv_general_dilated
 from jops.ops.layout import convert_layout, kernel_shape, transpose
-from jops.ops.pool import avg_pool, lp_pool, max_pool, sum_pool
+from jops.ops.patches import fold, pixel_shuffle, pixel_unshuffle, unfold
+from jops.ops.pool import avg_pool, lp_pool, max_pool, min_pool, sum_pool
 from jops.ops.quantize import dequantize, fake_quantize, quantize
 from jops.ops.quantized_conv import quantized_conv
+from jops.ops.resize import resize
+from jops.ops.stream import stream_conv, stream_conv_transpose
 from jops.ops.unpool import max_unpool
 from jops.programs.accelerate import accelerate
 from jops.programs.freeze import freeze
+from jops.programs.quantizing import quantize_model
 from jops.programs.summary import summary
 from jops.shapes.errors import ShapeError
 
@@ -32,8 +37,11 @@ __all__ = [
     # Convolution
     "conv",
     "conv_transpose",
+    "deform_conv",
     "depthwise_conv",
     "fused_conv",
+    "stream_conv",
+    "stream_conv_transpose",
     # Pooling
     "adaptive_avg_pool",
     "adaptive_max_pool",
@@ -43,7 +51,14 @@ __all__ = [
     "lp_pool",
     "max_pool",
     "max_unpool",
+    "min_pool",
     "sum_pool",
+    # Resampling
+    "fold",
+    "pixel_shuffle",
+    "pixel_unshuffle",
+    "resize",
+    "unfold",
     # Quantization
     "dequantize",
     "fake_quantize",
@@ -58,6 +73,7 @@ __all__ = [
     "accelerate",
     "conv_general_dilated",
     "freeze",
+    "quantize_model",
     "summary",
     # Errors
     "ShapeError",

@@ -15,6 +15,7 @@ from jops.layers.extra import needs_flax
 from jops.layers.pool import avg_pool, max_pool, min_pool
 from jops.ops.activations import Activation
 from jops.shapes.arguments import PerAxis
+from jops.shapes.margins import PaddingMode
 
 with needs_flax("jops.linen"):
     from flax import linen
@@ -80,6 +81,7 @@ class Conv(linen.Conv):
         (3, 3, 3, 8)
     """
 
+    padding_mode: PaddingMode = dataclasses.field(default="zeros", kw_only=True)
     layout: str | None = dataclasses.field(default=None, kw_only=True)
     implementation: str | None = dataclasses.field(default=None, kw_only=True)
 
@@ -91,6 +93,7 @@ class Conv(linen.Conv):
     @linen.compact
     def __call__(self, inputs: jax.Array) -> jax.Array:
         if _has_hook(self):
+            conv.refuse_padding_mode(self)
             return conv.channels_last(self, inputs, super().__call__)
         return _convolve(self, inputs, self.features, self.feature_group_count)
 
@@ -139,6 +142,7 @@ class ConvTranspose(linen.ConvTranspose):
     feature_group_count: int = 1
     output_padding: PerAxis = 0
     convention: Literal["flax", "torch"] = "flax"
+    padding_mode: PaddingMode = "zeros"
     layout: str | None = None
     implementation: str | None = None
 

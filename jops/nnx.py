@@ -2,8 +2,8 @@
 
 They take Flax's arguments and defaults, and make the same parameters from the same
 seed, so a checkpoint moves either way. Each adds `layout`, which describes its input
-and output, and `implementation`, as in `jops.conv`. The parameters keep Flax's shapes
-whatever those are.
+and output, and `padding_mode` and `implementation`, as in `jops.conv`. The parameters
+keep Flax's shapes whatever those are.
 """
 
 from collections.abc import Callable, Mapping
@@ -18,9 +18,10 @@ from jax.typing import DTypeLike
 from jops.layers import conv
 from jops.layers.extra import needs_flax
 from jops.layers.pool import avg_pool, max_pool, min_pool
-from jops.ops.activations import Activation
+from jops.ops.activations import Activation, as_function
 from jops.ops.sharding import OutSharding
 from jops.shapes.arguments import PerAxis, frozen
+from jops.shapes.margins import PaddingMode
 from jops.shapes.padding import Padding
 
 with needs_flax("jops.nnx"):
@@ -36,6 +37,8 @@ __all__ = [
     "max_pool",
     "min_pool",
 ]
+
+Chunk = tuple[jax.Array, jax.Array]
 
 _LECUN_NORMAL = nnx.initializers.lecun_normal()
 _PER_AXIS = ("strides", "padding", "input_dilation", "kernel_dilation", "output_padding")
@@ -90,16 +93,19 @@ class Conv(nnx.Conv):
         rngs: nnx.Rngs,
         kernel_metadata: Mapping[str, Any] = MappingProxyType({}),
         bias_metadata: Mapping[str, Any] = MappingProxyType({}),
+        padding_mode: PaddingMode = "zeros",
         layout: str | None = None,
         implementation: str | None = None,
     ) -> None:
-        arguments = _arguments(locals(), "layout", "implementation")
+        arguments = _arguments(locals(), "padding_mode", "layout", "implementation")
         conv.channel_shape(in_features, out_features, feature_group_count)
         super().__init__(**arguments)
         self.layout, self.implementation = layout, implementation
+        self.padding_mode = frozen(padding_mode, "padding_mode")
 
     def __call__(self, inputs: jax.Array, out_sharding: OutSharding = None) -> jax.Array:
         if self.conv_general_dilated is not lax.conv_general_dilated:
+            conv.refuse_padding_mode(self)
             stock = super().__call__
             return conv.channels_last(self, inputs, lambda x: stock(x, out_sharding))
         return conv.convolve(
@@ -108,6 +114,14 @@ class Conv(nnx.Conv):
             *_parameters(self),
             self.feature_group_count,
             out_sharding=out_sharding,
+        )
+
+    def stream(self, inputs: jax.Array, state: jax.Array | None = None) -> Chunk:
+        """One chunk of a causal layer's result, and the next state. See `jops.stream_conv`."""
+        if self.conv_general_dilated is not lax.conv_general_dilated:
+            raise TypeError("A layer with a `conv_general_dilated` of its own cannot stream.")
+        return conv.convolve(
+            self, inputs, *_parameters(self), self.feature_group_count, state=state
         )
 
 
@@ -139,6 +153,7 @@ class DepthwiseConv(Conv):
         rngs: nnx.Rngs,
         kernel_metadata: Mapping[str, Any] = MappingProxyType({}),
         bias_metadata: Mapping[str, Any] = MappingProxyType({}),
+        padding_mode: PaddingMode = "zeros",
         layout: str | None = None,
         implementation: str | None = None,
     ) -> None:
@@ -174,6 +189,7 @@ class FusedConv(Conv):
         rngs: nnx.Rngs,
         kernel_metadata: Mapping[str, Any] = MappingProxyType({}),
         bias_metadata: Mapping[str, Any] = MappingProxyType({}),
+        padding_mode: PaddingMode = "zeros",
         layout: str | None = None,
         implementation: str | None = None,
     ) -> None:
@@ -195,6 +211,11 @@ class FusedConv(Conv):
             activation=self.activation,
             out_sharding=out_sharding,
         )
+
+    def stream(self, inputs: jax.Array, state: jax.Array | None = None) -> Chunk:
+        """As `Conv.stream`, with the activation."""
+        y, state = super().stream(inputs, state)
+        return as_function(self.activation)(y), state
 
 
 class ConvTranspose(nnx.ConvTranspose):
@@ -241,11 +262,17 @@ class ConvTranspose(nnx.ConvTranspose):
         feature_group_count: int = 1,
         output_padding: PerAxis = 0,
         convention: Literal["flax", "torch"] = "flax",
+        padding_mode: PaddingMode = "zeros",
         layout: str | None = None,
         implementation: str | None = None,
     ) -> None:
         arguments = _arguments(
-            locals(), "feature_group_count", "convention", "layout", "implementation"
+            locals(),
+            "feature_group_count",
+            "convention",
+            "padding_mode",
+            "layout",
+            "implementation",
         )
         self.output_padding = arguments.pop("output_padding")
         swapped = conv.is_swapped(transpose_kernel, convention)
@@ -257,6 +284,11 @@ class ConvTranspose(nnx.ConvTranspose):
         super().__init__(**arguments)
         self.kernel_shape, self.feature_group_count = shape, feature_group_count
         self.convention, self.layout, self.implementation = convention, layout, implementation
+        self.padding_mode = frozen(padding_mode, "padding_mode")
 
     def __call__(self, inputs: jax.Array) -> jax.Array:
         return conv.convolve_transposed(self, inputs, *_parameters(self))
+
+    def stream(self, inputs: jax.Array, state: jax.Array | None = None) -> Chunk:
+        """As `Conv.stream`. See `jops.stream_conv_transpose`."""
+        return conv.convolve_transposed(self, inputs, *_parameters(self), state=state)

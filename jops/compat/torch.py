@@ -1,4 +1,4 @@
-"""The convolutions and pools of `torch.nn.functional`, with its signatures.
+"""The convolutions, pools and resampling of `torch.nn.functional`, with its signatures.
 
 Inputs are channels first, with one batch axis or none. Indices are int32.
 
@@ -18,10 +18,12 @@ from jax.typing import ArrayLike
 
 from jops.compat.attributes import axes, channels_first, frontend
 from jops.compat.means import truncated_mean
+from jops.compat.padding import padded
 from jops.lowerings.arithmetic import power
-from jops.ops import adaptive, conv, pool, unpool
+from jops.ops import adaptive, conv, patches, pool, unpool
 from jops.ops.adaptive import OutputSize
 from jops.ops.dispatch import as_array
+from jops.ops.resize import resize
 from jops.shapes.arguments import PerAxis, choice, frozen, per_axis, real
 from jops.shapes.errors import ShapeError
 
@@ -182,6 +184,97 @@ def _max_unpool(
     return unpool.unpool_or_refuse(input, indices, output_size=size, **options)
 
 
+_PAD_MODES = {
+    "constant": "zeros",
+    **{name: name for name in ("reflect", "replicate", "circular")},
+}
+_RANKS = {"linear": 1, "bilinear": 2, "trilinear": 3, "bicubic": 2}
+
+
+def _pad(input: ArrayLike, pad: Any, mode: str = "constant", value: Any = None) -> jax.Array:
+    """`pad` has a low and a high count for each axis, from the last one backwards."""
+    x, counts = as_array(input, "input"), frozen(pad, "pad")
+    mode = choice(mode, "mode", _PAD_MODES)
+    if not isinstance(counts, tuple) or len(counts) % 2 or len(counts) > 2 * x.ndim:
+        raise ShapeError(f"`pad` is {counts}. Give two counts for each of up to {x.ndim} axes.")
+    if mode != "constant" and value:
+        raise ShapeError(f'`value` does not go with the `mode` "{mode}".')
+    pairs = {x.ndim - 1 - i // 2: counts[i : i + 2] for i in range(0, len(counts), 2)}
+    return padded(x, pairs, _PAD_MODES[mode], value)
+
+
+def _sliding(dilation: Any, padding: Any, stride: Any) -> dict[str, Any]:
+    given = {"dilation": dilation, "padding": padding, "strides": stride}
+    return {name: axes(value, name) for name, value in given.items()}
+
+
+def _unfold(
+    input: ArrayLike,
+    kernel_size: PerAxis,
+    dilation: PerAxis = 1,
+    padding: PerAxis = 0,
+    stride: PerAxis = 1,
+) -> jax.Array:
+    options: Any = _sliding(dilation, padding, stride) | {"layout": _layout(2, input)}
+    y = patches.unfold(input, axes(kernel_size, "kernel_size"), **options)
+    return jax.lax.collapse(y, y.ndim - 2)
+
+
+def _fold(
+    input: ArrayLike,
+    output_size: PerAxis,
+    kernel_size: PerAxis,
+    dilation: PerAxis = 1,
+    padding: PerAxis = 0,
+    stride: PerAxis = 1,
+) -> jax.Array:
+    x, sizes = (
+        as_array(input, "input"),
+        per_axis(axes(output_size, "output_size"), "output_size", "HW"),
+    )
+    window, options = axes(kernel_size, "kernel_size"), _sliding(dilation, padding, stride)
+    if x.ndim == 2:
+        return patches.fold_flat(x[None], sizes, window, **options)[0]
+    return patches.fold_flat(x, sizes, window, **options)
+
+
+def _interpolate(
+    input: ArrayLike,
+    size: PerAxis | None = None,
+    scale_factor: Any = None,
+    mode: str = "nearest",
+    align_corners: bool | None = None,
+    recompute_scale_factor: bool | None = None,
+    antialias: bool = False,
+) -> jax.Array:
+    x, mode = (
+        as_array(input, "input"),
+        choice(mode, "mode", ("nearest", "nearest-exact", "area", *_RANKS)),
+    )
+    if x.ndim - 2 != _RANKS.get(mode, max(x.ndim - 2, 1)):
+        raise ShapeError(f'`mode` "{mode}" does not take an `input` of shape {x.shape}.')
+    options: Any = {
+        "method": mode,
+        "antialias": antialias,
+        "layout": channels_first(x.ndim - 2),
+    }
+    run: Any = functools.partial(resize, align_corners=align_corners or False, **options)
+    scaled = functools.partial(run, output_size=size, scale=scale_factor)
+    y = run(x, jax.eval_shape(scaled, x).shape[2:]) if recompute_scale_factor else scaled(x)
+    if y.dtype == x.dtype:
+        return y
+    limits = jnp.iinfo(x.dtype)
+    return jnp.clip(jnp.floor(y + 0.5), float(limits.min), float(limits.max)).astype(x.dtype)
+
+
+def _pixel_shuffle(input: ArrayLike, upscale_factor: int) -> jax.Array:
+    return patches.pixel_shuffle(input, upscale_factor, layout="...CHW")
+
+
+def _pixel_unshuffle(input: ArrayLike, downscale_factor: int) -> jax.Array:
+    return patches.pixel_unshuffle(input, downscale_factor, layout="...CHW")
+
+
 _public = functools.partial(
     frontend,
     x="input",
@@ -216,3 +309,11 @@ adaptive_max_pool3d = _public("adaptive_max_pool3d", _adaptive_max_pool, 3)
 max_unpool1d = _public("max_unpool1d", _max_unpool, 1)
 max_unpool2d = _public("max_unpool2d", _max_unpool, 2)
 max_unpool3d = _public("max_unpool3d", _max_unpool, 3)
+pad = _public("pad", _pad, padding="pad", padding_mode="mode")
+unfold = _public("unfold", _unfold)
+fold = _public("fold", _fold)
+interpolate = _public(
+    "interpolate", _interpolate, output_size="size", scale="scale_factor", method="mode"
+)
+pixel_shuffle = _public("pixel_shuffle", _pixel_shuffle, factor="upscale_factor")
+pixel_unshuffle = _public("pixel_unshuffle", _pixel_unshuffle, factor="downscale_factor")

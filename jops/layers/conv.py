@@ -4,12 +4,13 @@ A `layer` is an NNX or a Linen module, whose attributes have the same names.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 
+from jops.layers import streaming
 from jops.lowerings.conv.weights import adjoint_kernel
 from jops.lowerings.edges import resized, spread_out
 from jops.ops.conv import conv, conv_transpose, fused_conv
@@ -20,6 +21,7 @@ from jops.shapes.dtypes import sum_dtype
 from jops.shapes.errors import ShapeError, in_terms_of
 from jops.shapes.geometry import check_groups
 from jops.shapes.layout import (
+    Frame,
     Layout,
     Shape,
     data_layout,
@@ -27,7 +29,13 @@ from jops.shapes.layout import (
     parse_data_layout,
     usual_layouts,
 )
-from jops.shapes.padding import explicit_padding, unpadded_windows
+from jops.shapes.margins import parse_modes
+from jops.shapes.padding import (
+    dilated_padding,
+    explicit_padding,
+    unpadded_windows,
+    upsampling_padding,
+)
 from jops.shapes.sizes import ceil_div
 from jops.shapes.window import Window
 
@@ -154,88 +162,94 @@ def _common_options(
     return options, unpadded_windows(kernel.shape[:-2], strides, dilation, layout.spatial)
 
 
+def _padding(layer: Any, windows: tuple[Window, ...], axes: Sequence[str]) -> tuple[Any, Any]:
+    """The padding and its modes. Flax has names that stand for both."""
+    padding = frozen(layer.padding, "padding")
+    modes = parse_modes(frozen(layer.padding_mode, "padding_mode"), axes)
+    if not isinstance(padding, str) or padding.upper() not in _REPEATING:
+        return padding, modes
+    if set(modes) != {"zeros"}:
+        raise ShapeError(
+            f'`padding` "{padding}" sets the mode. Use "SAME" with `padding_mode`.'
+        )
+    pairs = tuple(((w.span - 1) // 2, w.span // 2) for w in windows)
+    return pairs, (_REPEATING[padding.upper()],) * len(axes)
+
+
+def refuse_padding_mode(layer: Any) -> None:
+    if layer.padding_mode != "zeros":
+        raise TypeError("`padding_mode` does not go with a `conv_general_dilated` of your own.")
+
+
+def _gaps(layer: Any, layout: Layout) -> Shape:
+    return per_axis(
+        _per_axis(layer.input_dilation, "input_dilation"), "input_dilation", layout.spatial
+    )
+
+
 @in_layer_terms
-def convolve(
-    layer: Any, x: Any, kernel: Any, bias: Any, groups: int, **fused: Any
-) -> jax.Array:
-    """Flax's `Conv`. `fused` has further arguments of `fused_conv`."""
+def convolve(layer: Any, x: Any, kernel: Any, bias: Any, groups: int, **further: Any) -> Any:
+    """Flax's `Conv`. `further` has arguments of `fused_conv`, or the `state` of a stream."""
     check_input(layer, x, kernel.shape[-2] * count(groups, "feature_group_count"))
     x, kernel, bias = _operands(layer, x, kernel, bias)
     layout = input_layout(layer, x)
     options, windows = _common_options(layer, layout, kernel)
-    padding, mode = frozen(layer.padding, "padding"), "zeros"
-    if isinstance(padding, str) and padding.upper() in _REPEATING:
-        mode = _REPEATING[padding.upper()]
-        padding = tuple(((w.span - 1) // 2, w.span // 2) for w in windows)
-    gaps = per_axis(
-        _per_axis(layer.input_dilation, "input_dilation"), "input_dilation", layout.spatial
-    )
+    (padding, modes), gaps = _padding(layer, windows, layout.spatial), _gaps(layer, layout)
+    options |= {"padding_mode": modes, "groups": groups, **further}
     if max(gaps) > 1:
-        if isinstance(layer.padding, str):
-            raise ShapeError(
-                f'`padding` "{layer.padding}" does not go with `input_dilation`. '
-                "Give (low, high) pairs."
-            )
-        if "activation" not in fused and all(w.stride == 1 for w in windows):
-            options |= {"strides": gaps, **fused}
-            margins = explicit_padding(padding, layout.spatial)
-            return _transposed(
-                x,
+        if set(modes) != {"zeros"}:
+            raise ShapeError("`padding` that repeats cells does not go with `input_dilation`.")
+        if isinstance(padding, str):
+            sizes = Frame(layout, layout, x.shape).spatial_shape
+            padding = tuple(dilated_padding(windows, padding, sizes, gaps))
+        if "activation" not in further and all(w.stride == 1 for w in windows):
+            margins, adjoint = (
+                explicit_padding(padding, layout.spatial),
                 adjoint_kernel(kernel, groups),
-                bias,
-                groups,
-                layout,
-                windows,
-                margins,
-                options,
             )
+            return _transposed(
+                x, adjoint, bias, layout, windows, margins, options | {"strides": gaps}
+            )
+        if "state" in further:
+            raise ShapeError("A layer with both `input_dilation` and `strides` cannot stream.")
         x = channels_last(layer, x, lambda x: spread_out(x, gaps, x.ndim - 1 - len(gaps)))
-    function: Any = fused_conv if "activation" in fused else conv
-    return function(
-        x,
-        kernel,
-        bias,
-        padding=padding,
-        padding_mode=mode,
-        groups=groups,
-        kernel_layout=f"{''.join(layout.spatial)}IO",
-        **options,
-        **fused,
-    )
+    options |= {"padding": padding, "kernel_layout": f"{''.join(layout.spatial)}IO"}
+    if "state" in further:
+        return streaming.convolve(x, kernel, bias, windows[0], options)
+    function: Any = fused_conv if "activation" in further else conv
+    return function(x, kernel, bias, **options)
 
 
 def _transposed(
     x: jax.Array,
     kernel: jax.Array,
     bias: Any,
-    groups: int,
     layout: Layout,
     windows: tuple[Window, ...],
     margins: list[tuple[int, int]],
     options: dict[str, Any],
-) -> jax.Array:
+) -> Any:
     """Flax pads the dilated input, and full padding is no cropping."""
     padded = (w.with_padding(*pair) for w, pair in zip(windows, margins, strict=True))
-    crops = [(w.low, w.high) for w in map(Window.with_opposite_padding, padded)]
-    kernel_layout = f"{''.join(layout.spatial)}OI"
-    return conv_transpose(
-        x, kernel, bias, padding=crops, groups=groups, kernel_layout=kernel_layout, **options
+    crops = tuple((w.low, w.high) for w in map(Window.with_opposite_padding, padded))
+    return _cropped(x, kernel, bias, layout, options | {"padding": crops})
+
+
+def _cropped(
+    x: jax.Array, kernel: jax.Array, bias: Any, layout: Layout, options: dict[str, Any]
+) -> Any:
+    options = options | {"kernel_layout": f"{''.join(layout.spatial)}OI"}
+    if "state" not in options:
+        return conv_transpose(x, kernel, bias, **options)
+    first, *_ = unpadded_windows(
+        kernel.shape[:-2], options["strides"], options["dilation"], layout.spatial
     )
-
-
-def _named_margin(name: str, window: Window) -> tuple[int, int]:
-    """What `lax.conv_transpose` pads its dilated input with."""
-    span, stride = window.span, window.stride
-    total = span + stride - 2
-    if name != "SAME":
-        return span - 1, max(span, stride) - 1
-    low = span - 1 if stride >= span else ceil_div(total, 2)
-    return low, total - low
+    return streaming.convolve_transposed(x, kernel, bias, first, options)
 
 
 @in_layer_terms
-def convolve_transposed(layer: Any, x: Any, kernel: Any, bias: Any) -> jax.Array:
-    """Flax's `ConvTranspose`."""
+def convolve_transposed(layer: Any, x: Any, kernel: Any, bias: Any, **further: Any) -> Any:
+    """Flax's `ConvTranspose`. `further` may have the `state` of a stream."""
     x, kernel, bias = _operands(layer, x, kernel, bias)
     layout, groups = (
         input_layout(layer, x),
@@ -245,20 +259,13 @@ def convolve_transposed(layer: Any, x: Any, kernel: Any, bias: Any) -> jax.Array
     check_input(layer, x, kernel.shape[-1] if swapped else kernel.shape[-2] * groups)
     options, windows = _common_options(layer, layout, kernel)
     padding = frozen(layer.padding, "padding")
+    options |= {"groups": groups, "padding_mode": layer.padding_mode, **further}
     if layer.convention.lower() == "torch":
-        return conv_transpose(
-            x,
-            kernel,
-            bias,
-            padding=padding,
-            output_padding=layer.output_padding,
-            groups=groups,
-            kernel_layout=f"{''.join(layout.spatial)}OI",
-            **options,
-        )
+        sizing = {"padding": padding, "output_padding": layer.output_padding}
+        return _cropped(x, kernel, bias, layout, options | sizing)
     if isinstance(padding, str):
-        padding = choice(padding, "padding", ("SAME", "VALID", "CIRCULAR"))
-        margins = [_named_margin(padding, window) for window in windows]
+        padding = choice(padding, "padding", ("SAME", "VALID", "CIRCULAR", "CAUSAL"))
+        margins = [upsampling_padding(padding, window) for window in windows]
     else:
         margins = explicit_padding(padding, layout.spatial)
     extras = per_axis(
@@ -266,8 +273,8 @@ def convolve_transposed(layer: Any, x: Any, kernel: Any, bias: Any) -> jax.Array
     )
     margins = [(low, high + extra) for (low, high), extra in zip(margins, extras, strict=True)]
     kernel = kernel if layer.transpose_kernel else adjoint_kernel(kernel, groups)
-    if padding != "CIRCULAR":
-        return _transposed(x, kernel, bias, groups, layout, windows, margins, options)
+    if padding != "CIRCULAR" or "state" in further:
+        return _transposed(x, kernel, bias, layout, windows, margins, options)
     if any(extras):
         raise ShapeError('`output_padding` does not go with "CIRCULAR" padding.')
 
@@ -276,7 +283,6 @@ def convolve_transposed(layer: Any, x: Any, kernel: Any, bias: Any) -> jax.Array
         x,
         kernel,
         None,
-        groups,
         layout,
         windows,
         margins,

@@ -13,9 +13,10 @@ def exact_quotient(x: jax.Array, divisor: Any) -> jax.Array:
     return x / jnp.where(jnp.isnan(x), x, divisor)
 
 
-def power(x: jax.Array, exponent: float) -> jax.Array:
+def power(x: jax.Array, exponent: Any) -> jax.Array:
     """`x ** exponent`, with a gradient of zero at zero."""
-    if exponent in (1, 2):
+    known = None if isinstance(exponent, jax.Array) else exponent
+    if known in (1, 2):
         return x ** int(exponent)
     base = jnp.where(x == 0, 1, x)
-    return jnp.where(x == 0, 0, jnp.sqrt(base) if exponent == 0.5 else base**exponent)
+    return jnp.where(x == 0, 0, jnp.sqrt(base) if known == 0.5 else base**exponent)

@@ -23,13 +23,14 @@ def resized(
     first_axis: int = 1,
 ) -> jax.Array:
     """Adds a `(low, high)` margin to consecutive axes. A negative one crops."""
+    value = fill if isinstance(fill, jax.Array) else np.array(fill, x.dtype)
     trailing = x.ndim - first_axis - len(margins)
     margins = [(0, 0)] * first_axis + list(margins) + [(0, 0)] * trailing
     starts = [max_dim(-low, 0) for low, _ in margins]
     sizes = [n + low + high for n, (low, high) in zip(x.shape, margins, strict=True)]
     pads = [(max_dim(low, 0), max_dim(high, 0), 0) for low, high in margins]
     if any(pad != (0, 0, 0) for pad in pads):
-        x = lax.pad(x, np.array(fill, x.dtype), pads)
+        x = lax.pad(x, value, pads)
     if tuple(sizes) == x.shape:
         return x
     if are_static(*starts, *sizes):
@@ -39,7 +40,7 @@ def resized(
         (-start, start + size - n, 0)
         for start, size, n in zip(starts, sizes, x.shape, strict=True)
     ]
-    return lax.pad(x, np.array(fill, x.dtype), crops)
+    return lax.pad(x, value, crops)
 
 
 def apart_from_padding(x: jax.Array, platform: str) -> jax.Array:

@@ -24,3 +24,9 @@ def parse_activation(name: Any) -> str | None:
 def by_name(activation: Activation) -> Activation:
     """The name of a function that has one, since a name can be fused with the sums."""
     return next((name for name in _NAMES if activation is getattr(jax.nn, name)), activation)
+
+
+def as_function(activation: Activation) -> Callable[[jax.Array], jax.Array]:
+    if callable(activation):
+        return activation
+    return getattr(jax.nn, choice(activation or "identity", "activation", _NAMES))

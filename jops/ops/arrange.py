@@ -5,6 +5,7 @@ from typing import TypeAlias
 
 import jax
 
+from jops.ops.dispatch import Plan
 from jops.ops.sharding import Cuts, Sources
 from jops.primitives.reorder import inverse, reorder
 from jops.shapes.layout import Frame, Layout, Shape
@@ -76,3 +77,22 @@ def cuts_along(names: Sequence[str], result: Layout, operands: Mapping[int, Layo
         for name in names
         if name not in packed
     }
+
+
+def spatial_axes(frame: Frame) -> list[int]:
+    """Where they are for a function of `in_own_order`."""
+    return list(map(frame.layout.names.index, frame.layout.spatial))
+
+
+def in_own_order(
+    frame: Frame, sizes: Shape, channels: int, function: Callable[[jax.Array], jax.Array]
+) -> Plan:
+    """For an op that needs no canonical order. `function` gets packed axes whole."""
+    layout = frame.layout
+    frame.out_shape(sizes, channels)
+    return Plan(
+        run=lambda x: pack(function(unpack(x, layout, layout.names)), layout.names, layout),
+        layouts=(layout.text,) * 2,
+        sources=same_axes(layout, layout),
+        cuts=cuts_along(layout.batch, layout, {0: layout}),
+    )

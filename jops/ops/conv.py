@@ -12,6 +12,7 @@ from jops.ops.dispatch import as_array, dispatch
 from jops.ops.sharding import OutSharding
 from jops.shapes.arguments import PerAxis
 from jops.shapes.dtypes import conv_dtypes
+from jops.shapes.margins import PaddingMode
 from jops.shapes.padding import Padding
 
 _ARRAYS = ("x", "w", "bias", "residual")
@@ -33,7 +34,7 @@ def conv(
     padding: Padding = 0,
     dilation: PerAxis = 1,
     groups: SupportsIndex = 1,
-    padding_mode: str = "zeros",
+    padding_mode: PaddingMode = "zeros",
     layout: str | None = None,
     kernel_layout: str | None = None,
     out_layout: str | None = None,
@@ -55,7 +56,8 @@ def conv(
             `"VALID"`, `"SAME"`, `"SAME_LOWER"` or `"CAUSAL"`. Negative values crop.
         dilation: The step between the taps of the kernel.
         groups: Splits the input and output channels into this many convolutions.
-        padding_mode: `"zeros"`, `"reflect"`, `"replicate"` or `"circular"`.
+        padding_mode: `"zeros"`, `"reflect"`, `"symmetric"`, `"replicate"` or
+            `"circular"`: one for all axes, or one per axis.
         layout: The axes of `x`, such as `"NCHW"`. The default is channels last.
         kernel_layout: The axes of `w`, such as `"OIHW"`. `I` faces `x` and `O` the
             result.
@@ -92,7 +94,7 @@ def depthwise_conv(
     strides: PerAxis = 1,
     padding: Padding = 0,
     dilation: PerAxis = 1,
-    padding_mode: str = "zeros",
+    padding_mode: PaddingMode = "zeros",
     layout: str | None = None,
     kernel_layout: str | None = None,
     out_layout: str | None = None,
@@ -127,7 +129,7 @@ def conv_transpose(
     padding: Padding = 0,
     dilation: PerAxis = 1,
     groups: SupportsIndex = 1,
-    padding_mode: str = "zeros",
+    padding_mode: PaddingMode = "zeros",
     layout: str | None = None,
     kernel_layout: str | None = None,
     out_layout: str | None = None,
@@ -174,7 +176,7 @@ def fused_conv(
     padding: Padding = 0,
     dilation: PerAxis = 1,
     groups: SupportsIndex = 1,
-    padding_mode: str = "zeros",
+    padding_mode: PaddingMode = "zeros",
     layout: str | None = None,
     kernel_layout: str | None = None,
     out_layout: str | None = None,

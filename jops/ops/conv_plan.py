@@ -32,8 +32,13 @@ from jops.shapes.dtypes import is_inexact
 from jops.shapes.formula import IDENTITY, Formula, Tape
 from jops.shapes.geometry import ConvGeometry, ConvPass
 from jops.shapes.kernel import Kind
+from jops.shapes.margins import repeats
 
-_KINDS = {"conv_transpose": Kind.TRANSPOSED, "depthwise_conv": Kind.DEPTHWISE}
+
+def kind_of(op: str) -> Kind:
+    if op.endswith("conv_transpose"):
+        return Kind.TRANSPOSED
+    return Kind.DEPTHWISE if op == "depthwise_conv" else Kind.PLAIN
 
 
 def bind(
@@ -110,8 +115,7 @@ def conv_plan(call: ConvCall, run: Any, channel_operands: Sequence[int] = ()) ->
 
 
 def parse(op: str, *specs: Any, **options: Any) -> ConvCall:
-    kind = _KINDS.get(op, Kind.PLAIN)
-    return parse_conv(ConvOptions(op=op, kind=kind, **options), *specs)
+    return parse_conv(ConvOptions(op=op, kind=kind_of(op), **options), *specs)
 
 
 def plan(
@@ -139,11 +143,11 @@ def plan(
             residual = to_canonical(residual, frame.out_layout, frame, transpose)
         conv_pass = ConvPass.INPUT_GRAD if is_transposed else ConvPass.FORWARD
         if not is_transposed:
-            x = extended(x, call.margins, call.padding_mode)
+            x = extended(x, call.margins)
         extras = [] if residual is None else [residual]
         formula, folds = (
             _formula(bool(extras), name),
-            is_transposed and call.padding_mode != "zeros",
+            is_transposed and repeats(call.margins),
         )
         are_floats = {g.dtype, dtype, *(each.dtype for each in extras)} <= set(formulas.FLOATS)
         if formula and not folds and (formula == IDENTITY or (are_floats and forced != "xla")):
@@ -154,7 +158,7 @@ def plan(
             given = Operands(x, w, None if folds else bias)
             y = bind(conv_pass, given, g, g.sum_dtype, forced, is_partial=is_narrow)
             if folds:
-                y = with_bias(folded(y, call.margins, call.padding_mode, call.out_sizes), bias)
+                y = with_bias(folded(y, call.margins), bias)
             y = y if residual is None else y + residual.astype(y.dtype)
             y = rounded(getattr(jax.nn, name)(y) if name else y, dtype, options["out_dtype"])
         return from_canonical(y, frame, transpose)

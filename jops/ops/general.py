@@ -23,6 +23,7 @@ from jops.shapes.arguments import integer, per_axis
 from jops.shapes.errors import ShapeError
 from jops.shapes.geometry import ConvGeometry, ConvPass
 from jops.shapes.layout import MAX_SPATIAL_RANK, Layout, Shape, default_spatial
+from jops.shapes.padding import dilated_padding
 from jops.shapes.sizes import surely_less
 from jops.shapes.window import Window
 
@@ -43,7 +44,8 @@ def conv_general_dilated(
 ) -> jax.Array:
     """`jax.lax.conv_general_dilated`, with its arguments and meaning, on jops's lowerings.
 
-    It fits the `conv_general_dilated=` argument of Flax's `Conv`.
+    It fits the `conv_general_dilated=` argument of Flax's `Conv`. Unlike lax, it takes
+    named padding with `lhs_dilation`: `"SAME"` gives `ceil(size * lhs_dilation / stride)`.
 
     Examples:
         >>> x, w = jnp.ones((1, 3, 8, 8)), jnp.ones((4, 3, 3, 3))
@@ -77,12 +79,22 @@ def _as_lax_reads(lhs: Any, rhs: Any, options: dict[str, Any]) -> tuple[Any, Any
     for name in ("feature_group_count", "batch_group_count"):
         integer(options[name], name, minimum=1)
     try:
+        if isinstance(options["padding"], str) and max(options["lhs_dilation"] or [1]) > 1:
+            options["padding"] = _dilated_padding(lhs.shape, rhs.shape, options)
         traced = jax.make_jaxpr(functools.partial(lax.conv_general_dilated, **options))(
             lhs, rhs
         )
     except (ValueError, TypeError, LookupError, AttributeError, RuntimeError) as error:
         raise ShapeError(f"lax refuses these arguments for `lhs` and `rhs`: {error}") from None
     return traced.out_avals[0], traced.eqns[-1].params
+
+
+def _dilated_padding(lhs: Shape, rhs: Shape, options: dict[str, Any]) -> Any:
+    data, kernel, _ = lax.conv_dimension_numbers(lhs, rhs, options["dimension_numbers"])
+    taps, sizes = [rhs[axis] for axis in kernel[2:]], [lhs[axis] for axis in data[2:]]
+    dilation = options["rhs_dilation"] or [1] * len(taps)
+    windows = list(map(Window, taps, options["window_strides"], dilation))
+    return dilated_padding(windows, options["padding"], sizes, options["lhs_dilation"])
 
 
 def _layout(argument: str, spec: Sequence[int], letters: str) -> Layout:

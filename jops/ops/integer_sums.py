@@ -32,9 +32,7 @@ def integer_sums(
     )
     taps = math.prod(g.taps)
     dtypes.check_int32_sum(taps, x_reach * w_reach, "Split the window of `w`.")
-    x, x_zero = zero_points.as_bytes(
-        extended(x, call.margins, call.padding_mode), x_zero, np.int8
-    )
+    x, x_zero = zero_points.as_bytes(extended(x, call.margins), x_zero, np.int8)
     w, w_zero = zero_points.as_bytes(w, w_zero, np.int8)
     run = MAX_INDEX // (x_reach * w_reach * taps)
     if not are_static(run, g.group_in) or g.group_in <= run:

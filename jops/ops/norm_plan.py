@@ -1,5 +1,6 @@
 """Lp pooling, in steps whose powers stay within the range of floats."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -17,6 +18,7 @@ from jops.ops import pool_plan
 from jops.ops.dispatch import Plan
 from jops.shapes import dtypes
 from jops.shapes.arguments import positive_number
+from jops.shapes.errors import ShapeError
 from jops.shapes.geometry import PoolGeometry
 from jops.shapes.sizes import are_static, ceil_div
 
@@ -25,29 +27,43 @@ _LONGEST_LOOP = 64
 _MOST_UNROLLED = 9
 
 
-def plan(op: str, x: ShapeDtypeStruct, *, p: Any, implementation: Any, **options: Any) -> Plan:
+def plan(op: str, x: ShapeDtypeStruct, p: Any, *, implementation: Any, **options: Any) -> Plan:
     call, forced = pool_plan.parse(op, x, options), parse_implementation(implementation)
-    g, exponent = call.geometry, positive_number(p, "p")
-    result = jnp.finfo(dtypes.float_dtype(x.dtype)).dtype
+    if not isinstance(p, ShapeDtypeStruct):
+        norms = functools.partial(_norms, call.geometry, forced, positive_number(p, "p"))
+        return pool_plan.pool_plan(call, forced, norms)
+    if p.size != 1 or dtypes.is_complex(p.dtype):
+        raise ShapeError(f"`p` must be one real number, but it is {p.dtype} {p.shape}.")
+
+    def given(p: Any) -> Plan:
+        return pool_plan.pool_plan(
+            call, forced, functools.partial(_norms, call.geometry, forced, p)
+        )
+
+    cuts = {axis: {0: cut[0]} for axis, cut in given(None).cuts.items()}
+    return dataclasses.replace(given(None), run=lambda x, p: given(p).run(x), cuts=cuts)
+
+
+def _norms(g: PoolGeometry, forced: str | None, exponent: Any, x: jax.Array) -> jax.Array:
+    is_traced = isinstance(exponent, jax.Array)
 
     def plain(size: jax.Array) -> jax.Array:
         return power(pool_plan.total(power(size, exponent), g, forced), 1 / exponent)
 
     def norm(size: jax.Array) -> jax.Array:
-        if exponent <= 1:
-            return plain(size)
-        if exponent <= 2:
-            return _in_bands(plain, size, exponent)
+        if not is_traced and exponent <= 2:
+            return plain(size) if exponent <= 1 else _in_bands(plain, size, exponent)
         peak = pool_plan.maximum(size, g, forced)
         peak = jnp.where(peak < 0, 0, peak)
+        if is_traced:
+            p = exponent.reshape(()).astype(size.dtype)
+            return jnp.where(p > 0, _by_taps(size, peak, g, p), jnp.nan)
         return peak if math.isinf(exponent) else _by_taps(size, peak, g, exponent)
 
-    def pool(x: jax.Array) -> jax.Array:
-        x = x.astype(dtypes.sum_dtype(dtypes.float_dtype(x.dtype)))
-        # JAX gives |x| a slope of 1 at zero.
-        return norm(jnp.where(x == 0, 0, jnp.abs(x))).astype(result)
-
-    return pool_plan.pool_plan(call, forced, pool)
+    result = jnp.finfo(dtypes.float_dtype(x.dtype)).dtype
+    x = x.astype(dtypes.sum_dtype(dtypes.float_dtype(x.dtype)))
+    # JAX gives |x| a slope of 1 at zero.
+    return norm(jnp.where(x == 0, 0, jnp.abs(x))).astype(result)
 
 
 def _scale(peak: jax.Array) -> jax.Array:
@@ -65,7 +81,7 @@ def _in_bands(norm: Callable[[jax.Array], jax.Array], size: jax.Array, p: float)
     return scale * power(functools.reduce(jnp.add, (power(n / scale, p) for n in norms)), 1 / p)
 
 
-def _by_taps(size: jax.Array, peak: jax.Array, g: PoolGeometry, p: float) -> jax.Array:
+def _by_taps(size: jax.Array, peak: jax.Array, g: PoolGeometry, p: Any) -> jax.Array:
     """Each window is scaled by its own peak."""
     scale, taps = _scale(peak), math.prod(g.taps)
 

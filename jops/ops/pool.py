@@ -4,13 +4,12 @@ from collections.abc import Callable
 from typing import Any, Literal, overload
 
 import jax
-import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jops.ops import norm_plan, pool_plan
-from jops.ops.dispatch import Plan, as_array, dispatch
+from jops.ops.dispatch import Plan, dispatch
 from jops.shapes.arguments import PerAxis
-from jops.shapes.dtypes import is_inexact
+from jops.shapes.margins import PaddingMode
 from jops.shapes.padding import Padding
 
 
@@ -29,6 +28,7 @@ def max_pool(
     padding: Padding = 0,
     dilation: PerAxis = 1,
     ceil_mode: bool = False,
+    padding_mode: PaddingMode = "zeros",
     layout: str | None = None,
     return_indices: Literal[False] = False,
     implementation: str | None = None,
@@ -42,6 +42,7 @@ def max_pool(
     padding: Padding = 0,
     dilation: PerAxis = 1,
     ceil_mode: bool = False,
+    padding_mode: PaddingMode = "zeros",
     layout: str | None = None,
     return_indices: Literal[True],
     implementation: str | None = None,
@@ -54,13 +55,14 @@ def max_pool(
     padding: Padding = 0,
     dilation: PerAxis = 1,
     ceil_mode: bool = False,
+    padding_mode: PaddingMode = "zeros",
     layout: str | None = None,
     return_indices: bool = False,
     implementation: str | None = None,
 ) -> jax.Array | tuple[jax.Array, jax.Array]:
     """The maximum of each window.
 
-    Padding never wins, and a NaN always does. Of equal cells the first takes the
+    Padding of `"zeros"` never wins, and a NaN always does. Of equal cells the first takes the
     index and the gradient. A window that holds only padding gives the dtype's
     lowest value and the index -1.
 
@@ -74,6 +76,8 @@ def max_pool(
         dilation: The step between the cells of a window.
         ceil_mode: Keeps a last, partial window if it starts before the end of the
             data, as PyTorch does.
+        padding_mode: As in `conv`. Padding that repeats cells counts as those cells,
+            and gives their indices.
         layout: The axes of `x` and of the result. The default is channels last.
         return_indices: Also gives each maximum's int32 position, flat over the
             spatial axes of its own `(n, c)` plane.
@@ -92,11 +96,26 @@ def max_pool(
     return run_pool(pool_plan.plan_max, "max_pool", locals())
 
 
-def min_pool(x: ArrayLike, **options: Any) -> jax.Array:
-    """The minimum of each window. The options are those of `max_pool`."""
-    x = as_array(x, "x")
-    reverse = jnp.negative if is_inexact(x.dtype) else jnp.invert
-    return reverse(max_pool(reverse(x), **options))
+def min_pool(
+    x: ArrayLike,
+    window: PerAxis,
+    *,
+    strides: PerAxis | None = None,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    ceil_mode: bool = False,
+    padding_mode: PaddingMode = "zeros",
+    layout: str | None = None,
+    return_indices: bool = False,
+    implementation: str | None = None,
+) -> Any:
+    """The minimum of each window. The arguments are those of `max_pool`.
+
+    Examples:
+        >>> jops.min_pool(jnp.array([[4], [3], [1], [2]]), (2,)).ravel().tolist()
+        [3, 1]
+    """
+    return run_pool(pool_plan.plan_min, "min_pool", locals())
 
 
 def avg_pool(
@@ -109,6 +128,7 @@ def avg_pool(
     padding: Padding = 0,
     dilation: PerAxis = 1,
     ceil_mode: bool = False,
+    padding_mode: PaddingMode = "zeros",
     layout: str | None = None,
     implementation: str | None = None,
 ) -> jax.Array:
@@ -140,6 +160,7 @@ def sum_pool(
     padding: Padding = 0,
     dilation: PerAxis = 1,
     ceil_mode: bool = False,
+    padding_mode: PaddingMode = "zeros",
     layout: str | None = None,
     implementation: str | None = None,
 ) -> jax.Array:
@@ -159,21 +180,25 @@ def lp_pool(
     x: ArrayLike,
     window: PerAxis,
     *,
-    p: float = 2,
+    p: ArrayLike = 2,
     strides: PerAxis | None = None,
     padding: Padding = 0,
     dilation: PerAxis = 1,
     ceil_mode: bool = False,
+    padding_mode: PaddingMode = "zeros",
     layout: str | None = None,
     implementation: str | None = None,
 ) -> jax.Array:
     """The norm of each window, `sum(abs(x) ** p) ** (1 / p)`.
 
-    `p` is any positive number, or infinity. The gradient at a cell that is zero is
-    zero. The other arguments are those of `max_pool`.
+    `p` is any positive number, or infinity. It may be traced, and then it has a gradient,
+    and gives NaN unless it is positive. The gradient at a cell that is zero is zero.
+    The other arguments are those of `max_pool`.
 
     Examples:
         >>> jops.lp_pool(jnp.array([[3.0], [-4.0]]), (2,)).ravel().tolist()
         [5.0]
     """
-    return run_pool(norm_plan.plan, "lp_pool", locals())
+    options = dict(locals())
+    names = ("x", "p") if isinstance(p, jax.core.Tracer) else ("x",)
+    return dispatch(norm_plan.plan, "lp_pool", {n: options.pop(n) for n in names}, **options)

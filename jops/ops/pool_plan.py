@@ -21,6 +21,7 @@ from jops.lowerings.pool.select import parse_implementation
 from jops.lowerings.target import Target
 from jops.ops.arrange import cuts_along, from_canonical, same_axes, to_canonical, transpose_for
 from jops.ops.dispatch import Plan
+from jops.ops.margins import before_extending, extended
 from jops.primitives.pool import argmax_pool_p, max_pool_p, sum_pool_p
 from jops.shapes import dtypes
 from jops.shapes.arguments import flag, real
@@ -37,7 +38,8 @@ def pool_plan(call: PoolCall, forced: str | None, pool: Callable[..., Any]) -> P
     transpose = lax.transpose if call.geometry.is_global else transpose_for(forced)
 
     def run(*arrays: jax.Array) -> Any:
-        result = pool(*(to_canonical(x, frame.layout, frame, transpose) for x in arrays))
+        canonical = (to_canonical(x, frame.layout, frame, transpose) for x in arrays)
+        result = pool(*(extended(x, call.margins) for x in canonical))
         return jax.tree.map(lambda y: from_canonical(y, frame, transpose), result)
 
     return Plan(
@@ -91,7 +93,7 @@ def plan_max(
     call, forced = parse(op, x, options), parse_implementation(implementation)
     g, with_indices = call.geometry, flag(return_indices, "return_indices")
     if dtypes.is_complex(x.dtype):
-        raise TypeError(f"`x` is {x.dtype}, and complex numbers have no maximum.")
+        raise TypeError(f"`x` is {x.dtype}, and complex numbers have no order.")
 
     def pool(x: jax.Array) -> Any:
         values = x.astype(np.uint8) if x.dtype == np.bool_ else x
@@ -104,9 +106,22 @@ def plan_max(
             )
         else:
             y, indices = argmax_pool_p.bind(values, geometry=g, implementation=forced)
-        return y.astype(x.dtype), indices
+        return y.astype(x.dtype), before_extending(
+            indices, call.margins, call.frame.spatial_shape
+        )
 
     return pool_plan(call, forced, pool)
+
+
+def plan_min(op: str, x: ShapeDtypeStruct, **options: Any) -> Plan:
+    plan = plan_max(op, x, **options)
+    reverse = jnp.negative if dtypes.is_inexact(x.dtype) else jnp.invert
+
+    def run(x: jax.Array) -> Any:
+        y = plan.run(reverse(x))
+        return (reverse(y[0]), y[1]) if isinstance(y, tuple) else reverse(y)
+
+    return dataclasses.replace(plan, run=run)
 
 
 def plan_sum(op: str, x: ShapeDtypeStruct, *, implementation: Any, **options: Any) -> Plan:

@@ -36,6 +36,7 @@ from jops.shapes.conv_call import ConvCall
 from jops.shapes.errors import ShapeError
 from jops.shapes.formula import IDENTITY, Formula, Tape
 from jops.shapes.geometry import ConvPass
+from jops.shapes.margins import PaddingMode
 from jops.shapes.padding import Padding
 from jops.shapes.sizes import surely_less
 
@@ -78,7 +79,7 @@ def quantized_conv(
     padding: Padding = 0,
     dilation: PerAxis = 1,
     groups: SupportsIndex = 1,
-    padding_mode: str = "zeros",
+    padding_mode: PaddingMode = "zeros",
     layout: str | None = None,
     kernel_layout: str | None = None,
     out_layout: str | None = None,
@@ -266,7 +267,7 @@ def _convolved(
         formula, extras = _rescaling(given, last, None, dtype)
         sums = real_total([*parts, _per_channel(bias, g.rank)] if has_whole_bias else parts)
         return formulas.evaluate(formula, [sums, *extras], np.float32)[0].astype(dtype)
-    x, zero = extended(given.x, call.margins, call.padding_mode), given.x_zero_point
+    x, zero = extended(given.x, call.margins), given.x_zero_point
     zero = jnp.zeros((), np.int32) if zero is None and x.dtype == np.uint8 else zero
     operands = Operands(
         x, given.w, zero_point=None if zero is None else zero.astype(np.int32).reshape(1)

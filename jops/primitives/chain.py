@@ -1,7 +1,7 @@
 """A formula over a grid, with sums. Its derivatives of every order are chains too.
 
 Each operand and each result has the rank of the grid. An operand repeats along its axes of
-size 1, and a result is summed along its own.
+size 1, and a result is summed along its own. Its transposition is in `backward`.
 """
 
 import itertools
@@ -79,30 +79,6 @@ def _jvp(
     return outputs, of_tangents(linear, grid, outputs, *given)
 
 
-WHOLE_IN_XLA = True
-
-
-def _transpose(cotangents: Any, *operands: Any, formula: Formula, grid: Shape, **_: Any) -> Any:
-    wanted = tuple(map(ad.is_undefined_primal, operands))
-    given = tuple(not isinstance(each, ad.Zero) for each in cotangents)
-    formula, moves = derivatives.cotangents(formula, wanted, given)
-    inputs = (*operands, *itertools.compress(cotangents, given))
-    results = [(x.aval.shape, x.aval.dtype) for x in itertools.compress(operands, moves)]
-    is_whole = [shape == grid and WHOLE_IN_XLA for shape, _ in results]
-    parts = []
-    for whole in (False, True):
-        chosen = [each == whole for each in is_whole]
-        part = formula.giving(list(itertools.compress(formula.outputs, chosen)))
-        some = list(itertools.compress(results, chosen))
-        if whole:
-            part, used = part.pruned()
-            parts.append(iter(chain.in_jax(part, grid, some, [inputs[i] for i in used])))
-        else:
-            parts.append(iter(bind(part, grid, some, *inputs)))
-    values = (next(parts[each]) for each in is_whole)
-    return [next(values) if each else None for each in moves]
-
-
 def _batch(operands: Any, axes: Any, *, formula: Formula, grid: Shape, results: Results) -> Any:
     size = mapped_size(operands, axes)
     arrays = (
@@ -127,6 +103,6 @@ def _prune(used: list[bool], *, formula: Formula, grid: Shape, results: Results)
 chain_p = define(
     "chain", lambda *_, results, **__: list(results), _lower, multiple_results=True
 )
-ad.primitive_jvps[chain_p], ad.primitive_transposes[chain_p] = _jvp, _transpose
+ad.primitive_jvps[chain_p] = _jvp
 define_batching(chain_p, _batch)
 define_pruning(chain_p, _prune)

@@ -19,7 +19,7 @@ from jops.lowerings.conv.epilogue import Epilogue, Operands
 from jops.lowerings.conv.problem import Problem, bias_grad
 from jops.lowerings.formulas import FLOATS
 from jops.lowerings.target import Target
-from jops.primitives import chain
+from jops.primitives import chain, origins
 from jops.primitives.base import (
     Result,
     define,
@@ -116,7 +116,10 @@ def _transpose(
         if i < 2 and cotangents[i] is None:
             known = {conv_pass.result: dy, conv_pass.operands[1 - i]: operands[1 - i]}
             other = next(each for each in ConvPass if each.result == conv_pass.operands[i])
-            cotangents[i] = bind(other, *map(known.__getitem__, other.operands), **params)
+            given = list(map(known.__getitem__, other.operands))
+            cotangents[i] = bind(other, *given, **params)
+            if i == 0 and conv_pass is not ConvPass.KERNEL_GRAD and g.dtype in FLOATS:
+                origins.note(cotangents[i], origins.OfConvolution(other, given, params))
         elif cotangents[i] is None:
             cotangents[i] = _bias_grad(cotangent, g)
         cotangents[i] = cotangents[i].astype(operands[i].aval.dtype)

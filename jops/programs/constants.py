@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import JaxprEqn, Literal, Var
+from jax.extend import source_info_util
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
 from jops.programs.chains import ROOTS
 from jops.programs.interception import intercepted, mark_as_shared, unfused
@@ -38,23 +39,42 @@ class Program:
         run = intercepted(_evaluate, changes_weights=True)
         return self.structure.unflatten(run(self.closed, list(arrays), override))
 
+    def folded(self, arrays: Sequence[Any]) -> "Program":
+        """What `run` makes of it."""
+        return dataclasses.replace(
+            self, closed=jax.make_jaxpr(lambda *xs: self.run(xs))(*arrays)
+        )
+
+
+def live(jaxpr: Jaxpr) -> list[JaxprEqn]:
+    """The equations that its results or effects need."""
+    needed, kept = set(filter(_is_variable, jaxpr.outvars)), []
+    for eqn in reversed(jaxpr.eqns):
+        if eqn.effects or not needed.isdisjoint(eqn.outvars):
+            needed.update(filter(_is_variable, eqn.invars))
+            kept.append(eqn)
+    return kept[::-1]
+
 
 def _evaluate(closed: Any, arrays: Sequence[Any], override: Override | None) -> list[Any]:
     jaxpr = opened(closed)
     values = dict(
         zip((*jaxpr.constvars, *jaxpr.invars), (*closed.consts, *arrays), strict=True)
     )
-    readers = (set(filter(_is_variable, eqn.invars)) for eqn in jaxpr.eqns)
+    eqns = live(jaxpr)
+    readers = (set(filter(_is_variable, eqn.invars)) for eqn in eqns)
     counts = collections.Counter(v for each in readers for v in each)
     counts.update(filter(_is_variable, jaxpr.outvars))
 
     def read(atoms: Sequence[Any]) -> list[Any]:
         return [each.val if isinstance(each, Literal) else values[each] for each in atoms]
 
-    for eqn in jaxpr.eqns:
-        operands = read(eqn.invars)
-        results = override and override(eqn, operands)
-        results = results or _results(eqn, operands, override)
+    for eqn in eqns:
+        operands, info = read(eqn.invars), eqn.source_info
+        scopes = source_info_util.current_name_stack() + info.name_stack
+        with source_info_util.user_context(info.traceback, name_stack=scopes):
+            results = override and override(eqn, operands)
+            results = results or _results(eqn, operands, override)
         for variable, result in zip(eqn.outvars, results, strict=True):
             values[variable] = result
             if counts[variable] > 1:

@@ -26,6 +26,7 @@ from jax.extend.core import (
 from jops.lowerings import formulas
 from jops.ops.dispatch import PREFIX
 from jops.primitives.base import is_staged
+from jops.primitives.sampling import resample_p
 from jops.programs import stock, subclasses
 from jops.programs.chains import ROOTS, Recorder
 from jops.programs.jaxprs import HIGH_LEVEL, is_jops_call, opened
@@ -187,7 +188,7 @@ class _Interceptor(jax.core.Trace):
         """Whether a jitted function is jops's or JAX's, and may start or continue a chain."""
         jaxpr = opened(params["jaxpr"])
         if params["name"].startswith(PREFIX):
-            return any(eqn.primitive in ROOTS for eqn in jaxpr.eqns)
+            return any(eqn.primitive in (*ROOTS, resample_p) for eqn in jaxpr.eqns)
         is_own = (jaxpr.debug_info.func_filename or "").startswith(jax.__path__[0] + os.sep)
         assert self.recorder
         return is_own and (len(jaxpr.eqns) <= 4 or any(map(self.recorder.is_chained, args)))

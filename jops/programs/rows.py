@@ -13,9 +13,11 @@ from jops.programs.abstract_call import LAYER
 from jops.programs.field import Field, Mark
 from jops.programs.interception import ENTERED, SCOPE
 from jops.programs.jaxprs import is_jops_call, shape_of
-from jops.programs.table import Row
+from jops.programs.summary_table import Row
 from jops.shapes.layout import Layout, Shape
 from jops.shapes.window import Window
+
+_MOVE_CELLS = ("transpose", "max_unpool", "deform_conv", "pixel_shuffle", "pixel_unshuffle")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,7 +99,7 @@ def _field_after(
 ) -> tuple[Field, Field]:
     """Along the op's spatial axes, and along all axes of its result."""
     x, y = shape_of(eqn.invars[0]), shape_of(eqn.outvars[0])
-    if op == "transpose" or op == "max_unpool" or (parts and not parts[0].windows):
+    if op in _MOVE_CELLS or (parts and not parts[0].windows):
         return (), ()
     if not parts and not layouts[0]:
         return tuple(a for a in operands[0] if isinstance(a, field.Extent)), operands[0]

@@ -11,10 +11,10 @@ from jops.ops import dispatch
 from jops.programs import field, stock
 from jops.programs.abstract_call import trace
 from jops.programs.field import Field, Mark
-from jops.programs.interception import ENTERED, LOOPS
+from jops.programs.interception import ENTERED, LOOPS, unfused
 from jops.programs.jaxprs import inner_programs, is_jops_call, shape_of
 from jops.programs.rows import Place, describe
-from jops.programs.table import Row, Summary
+from jops.programs.summary_table import Row, Summary
 from jops.shapes.errors import ShapeError
 
 
@@ -40,7 +40,8 @@ def summary(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Summary:
         error.args = (f"In op {len(calls) + 1}{after}: {error}",)
         raise
     rows: list[Row] = []
-    _walk(jaxpr, [], Place(), rows)
+    with unfused(True):
+        _walk(jaxpr, [], Place(), rows)
     return Summary(tuple(rows))
 
 

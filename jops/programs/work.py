@@ -8,11 +8,13 @@ from typing import Any
 
 from jax.extend.core import Jaxpr, JaxprEqn
 
+from jops.lowerings import sampling
 from jops.lowerings.conv import select as conv_select
 from jops.lowerings.conv.problem import Problem
 from jops.lowerings.pool import select as pool_select
 from jops.lowerings.target import Target
 from jops.primitives import conv, fused, pool
+from jops.primitives.sampling import resample_p
 from jops.programs import stock
 from jops.programs.jaxprs import inner_programs, shape_of
 from jops.shapes.geometry import ConvPass
@@ -45,18 +47,26 @@ def within(eqn: JaxprEqn) -> Iterator[Work]:
         yield _convolution(eqn)
     elif eqn.primitive in pool.STEPS:
         yield _pool(eqn)
+    elif eqn.primitive is resample_p:
+        yield _resampling(eqn)
     elif eqn.primitive.name in stock.NAMES:
         yield _stock(eqn)
     else:
         for program in inner_programs(eqn):
-            shards = _shards(eqn, program)
+            turns = _turns(eqn, program)
             for part in itertools.chain.from_iterable(map(within, program.eqns)):
-                yield dataclasses.replace(part, flops=shards * part.flops)
+                yield dataclasses.replace(part, flops=turns * part.flops)
 
 
-def _shards(eqn: JaxprEqn, program: Jaxpr) -> int:
+def products(eqn: JaxprEqn) -> int:
+    """The multiplications of the convolutions in an equation."""
+    kinds = (*_PASSES, fused.fused_p)
+    return sum(part.flops // 2 for part in within(eqn) if part.eqn.primitive in kinds)
+
+
+def _turns(eqn: JaxprEqn, program: Jaxpr) -> int:
     if eqn.primitive.name != "shard_map":
-        return 1
+        return eqn.params["length"] if eqn.primitive.name == "scan" else 1
     return math.prod(shape_of(eqn.outvars[0])) // math.prod(shape_of(program.outvars[0]))
 
 
@@ -91,6 +101,13 @@ def _pool(eqn: JaxprEqn) -> Work:
         sizes=g.out_sizes if transposed else g.sizes,
         transposed=transposed,
     )
+
+
+def _resampling(eqn: JaxprEqn) -> Work:
+    taps, x = eqn.params["resampling"].taps, _operand(eqn)
+    outputs = x.size if eqn.params["transposed"] else math.prod(shape_of(eqn.outvars[0]))
+    flops = int(eqn.params["transposed"]) if taps == 1 else 2 * taps
+    return Work(eqn=eqn, flops=outputs * flops, lowering=sampling.name(x, _target(eqn)))
 
 
 def _operand(eqn: JaxprEqn) -> Any:

@@ -7,10 +7,9 @@ from typing import Any
 
 import numpy as np
 from jax import ShapeDtypeStruct
-from jax.core import max_dim
 
 from jops.shapes import dtypes
-from jops.shapes.arguments import choice, integer
+from jops.shapes.arguments import integer
 from jops.shapes.errors import ShapeError
 from jops.shapes.geometry import ConvGeometry
 from jops.shapes.kernel import (
@@ -27,14 +26,13 @@ from jops.shapes.layout import (
     default_spatial,
     usual_layouts,
 )
+from jops.shapes.margins import Margin, repeats, split_off
 from jops.shapes.padding import (
-    PADDING_MODES,
     is_named,
     padded_windows,
     transposed_windows,
     unpadded_windows,
 )
-from jops.shapes.sizes import surely_less
 from jops.shapes.window import Window
 
 _FLAX_HINT = (
@@ -65,17 +63,12 @@ class ConvOptions:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ConvCall:
-    """A checked convolution.
-
-    Unless `padding_mode` is "zeros", the padding is in `margins` and the
-    geometry describes the array that already has it.
-    """
+    """A checked convolution. Its geometry describes an array that has its `margins`."""
 
     kind: Kind
     frame: Frame
     geometry: ConvGeometry
-    padding_mode: str
-    margins: tuple[tuple[int, int], ...]
+    margins: tuple[Margin, ...]
     out_sizes: Shape
     out_channels: int
     out_dtype: np.dtype
@@ -119,7 +112,7 @@ def _parse(
     addends: list[np.dtype],
 ) -> ConvCall:
     kind, transposed = options.kind, options.kind is Kind.TRANSPOSED
-    frame, kernel_layout = _parse_layouts(options, x.shape, w.shape)
+    frame, kernel_layout = parse_layouts(options, x.shape, w.shape)
     axes, channels = frame.layout.spatial, frame.channels
     kernel = kernel_layout.sizes(w.shape)
     groups = integer(options.groups, "groups", minimum=1)
@@ -151,19 +144,12 @@ def _parse(
         windows = padded_windows(windows, options.padding, sizes, axes)
         terms = math.prod(taps)
 
-    mode = choice(options.padding_mode, "padding_mode", PADDING_MODES)
-    margins, padded_sizes = tuple((0, 0) for _ in axes), sizes
-    if mode != "zeros":
-        if transposed and is_named(options.padding, "CAUSAL"):
-            raise ShapeError(
-                f'`padding_mode` "{mode}" would add later cells to earlier ones, so it does '
-                'not go with "CAUSAL" `padding`. Leave it out.'
-            )
-        for window, n, axis in zip(windows, sizes, axes, strict=True):
-            _check_extendable(window, n, axis)
-        margins = tuple((window.low, window.high) for window in windows)
-        padded_sizes = tuple(map(Window.padded, windows, sizes))
-        windows = tuple(window.with_padding(0, 0) for window in windows)
+    margins, windows, padded_sizes = split_off(windows, sizes, options.padding_mode, axes)
+    if transposed and repeats(margins) and is_named(options.padding, "CAUSAL"):
+        raise ShapeError(
+            "This `padding_mode` would add later cells to earlier ones, so it does not go "
+            'with "CAUSAL" `padding`. Leave it out.'
+        )
     if transposed:
         windows = tuple(map(Window.fitted, windows, padded_sizes, frame.spatial_shape))
 
@@ -188,7 +174,6 @@ def _parse(
         kind=kind,
         frame=frame,
         geometry=geometry,
-        padding_mode=mode,
         margins=margins,
         out_sizes=sizes if transposed else geometry.out_sizes,
         out_channels=out_channels,
@@ -196,7 +181,7 @@ def _parse(
     )
 
 
-def _parse_layouts(options: ConvOptions, x: Shape, w: Shape) -> tuple[Frame, Layout]:
+def parse_layouts(options: ConvOptions, x: Shape, w: Shape) -> tuple[Frame, Layout]:
     implied = None
     if options.layout is None:
         implied = spatial_letters(options.kernel_layout, w)
@@ -212,14 +197,6 @@ def _parse_layouts(options: ConvOptions, x: Shape, w: Shape) -> tuple[Frame, Lay
     if 0 in w:
         raise ShapeError(f"`w` of shape {w} is empty.")
     return Frame(layout, out_layout, x), kernel_layout.fitted(w, "w")
-
-
-def _check_extendable(window: Window, n: int, axis: str) -> None:
-    if surely_less(n - max_dim(-window.low, 0) - max_dim(-window.high, 0), 1):
-        raise ShapeError(
-            f"`padding` crops all {n} cells of axis {axis}, which leaves nothing "
-            "for `padding_mode` to repeat."
-        )
 
 
 def _fitting_layouts(options: ConvOptions, x: ShapeDtypeStruct, w: ShapeDtypeStruct) -> str:

@@ -12,7 +12,6 @@ from jops.shapes.window import Window
 
 Padding: TypeAlias = str | PerAxis | Sequence[PerAxis]
 
-PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
 _NAMES = ("VALID", "SAME", "SAME_LOWER", "CAUSAL")
 
 
@@ -56,6 +55,31 @@ def _named(name: str, window: Window, n: int) -> tuple[int, int]:
         total = max_dim(total, 0)
     half = total // 2
     return (half, total - half) if name == "SAME" else (total - half, half)
+
+
+def upsampling_padding(name: str, window: Window) -> tuple[int, int]:
+    """What `lax.conv_transpose` pads its input with, once that is dilated by the stride."""
+    span, stride = window.span, window.stride
+    if name == "SAME":
+        low = span - 1 if stride >= span else ceil_div(span + stride - 2, 2)
+        return low, span + stride - 2 - low
+    return span - 1, (stride if name == "CAUSAL" else max(span, stride)) - 1
+
+
+def dilated_padding(
+    windows: Sequence[Window], padding: str, sizes: Sequence[int], gaps: Sequence[int]
+) -> list[tuple[int, int]]:
+    """Named padding of a dilated input. All but "VALID" give `ceil(size * gap / stride)`."""
+    name, pairs = choice(padding, "padding", _NAMES), []
+    for window, n, gap in zip(windows, sizes, gaps, strict=True):
+        if gap == 1 or name == "VALID":
+            pairs.append(_named(name, window, n))
+        else:
+            step = -1 if name == "SAME_LOWER" else 1
+            upsampling = Window(window.size, gap, window.dilation)
+            low, high = upsampling_padding(name.removesuffix("_LOWER"), upsampling)[::step]
+            pairs.append((low, high))
+    return pairs
 
 
 def explicit_padding(padding: Any, axes: Sequence[str]) -> list[tuple[int, int]]:

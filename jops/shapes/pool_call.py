@@ -13,19 +13,23 @@ from jops.shapes.layout import (
     default_spatial,
     usual_layouts,
 )
+from jops.shapes.margins import Margin, split_off
 from jops.shapes.padding import padded_windows, transposed_windows, unpadded_windows
 from jops.shapes.window import Ceil, Window, adaptive_axis
 
 
 @dataclasses.dataclass(frozen=True)
 class PoolCall:
-    """A checked pool."""
+    """A checked pool. Its geometry describes an array that has its `margins`."""
 
     frame: Frame
     geometry: PoolGeometry
+    margins: tuple[Margin, ...] = ()
 
 
-def _frame(shape: Shape, layout: Any, per_axis_argument: Any, name: str = "window") -> Frame:
+def parse_frame(
+    shape: Shape, layout: Any, per_axis_argument: Any, name: str = "window"
+) -> Frame:
     spatial = None
     if layout is None and isinstance(per_axis_argument, tuple):
         if len(per_axis_argument) >= len(shape) > 1:
@@ -62,6 +66,7 @@ def parse_pool(
     dilation: Any,
     ceil_mode: Any,
     layout: Any,
+    padding_mode: Any = "zeros",
 ) -> PoolCall:
     """Checks a call. If another layout would fit, its error says so."""
 
@@ -74,15 +79,16 @@ def parse_pool(
             windows = tuple(
                 each.rounded_up(n, rule) for each, n in zip(windows, sizes, strict=True)
             )
-        return _checked(op, frame, sizes, windows)
+        margins, windows, sizes = split_off(windows, sizes, padding_mode, frame.layout.spatial)
+        return dataclasses.replace(_checked(op, frame, sizes, windows), margins=margins)
 
-    frame = _frame(shape, layout, window)
+    frame = parse_frame(shape, layout, window)
     try:
         return parse(frame)
     except ShapeError as error:
         for other in usual_layouts(len(shape), frame.layout.spatial):
             try:
-                parse(_frame(shape, other, window))
+                parse(parse_frame(shape, other, window))
             except (ShapeError, TypeError):
                 continue
             raise error.advising(
@@ -94,7 +100,7 @@ def parse_pool(
 
 def parse_adaptive(op: str, shape: Shape, output_size: Any, layout: Any) -> PoolCall:
     """An entry of `output_size` that is None keeps that axis's size."""
-    frame = _frame(shape, layout, output_size, "output_size")
+    frame = parse_frame(shape, layout, output_size, "output_size")
     sizes, counts = frame.spatial_shape, output_size
     if isinstance(counts, tuple) and len(counts) == len(sizes):
         counts = tuple(
@@ -110,9 +116,9 @@ def parse_unpool(
 ) -> PoolCall:
     """The geometry is that of the pool which gave an array of `shape`."""
     if isinstance(window, tuple):
-        frame = _frame(shape, layout, window)
+        frame = parse_frame(shape, layout, window)
     else:
-        frame = _frame(shape, layout, output_size, "output_size")
+        frame = parse_frame(shape, layout, output_size, "output_size")
     axes, pooled = frame.layout.spatial, frame.spatial_shape
     windows = _unpadded(frame, window, strides, 1)
     if output_size is None:

@@ -394,7 +394,8 @@ def test_remat_saves_what_its_policy_says(operands, where, policy, count):
     model = (
         remat(jops.accelerate(block)) if where == "inside" else jops.accelerate(remat(block))
     )
-    assert str(jax.make_jaxpr(gradients(model))(*operands)).count("jops_conv[") == count
+    program = str(jax.make_jaxpr(gradients(model))(*operands))
+    assert program.count("jops_conv[") + program.count("conv_pass=ConvPass.FORWARD") == count
     close = functools.partial(oracle.assert_close, tolerance=1e-4)
     jax.tree.map(close, gradients(model)(*operands), gradients(block)(*operands))
 

@@ -1,15 +1,19 @@
 """ONNX's convolutions."""
 
+import inspect
+import math
 from collections.abc import Callable
 from typing import Any
 
 import jax
 
 from jops.compat.attributes import axes, check_kernel, padding_for_size
+from jops.compat.onnx.values import Fixed
 from jops.compat.onnx.windows import sliding
-from jops.ops import conv
+from jops.ops import conv, deform
 from jops.ops.quantized_conv import integer_conv, quantized_conv
 from jops.shapes.arguments import per_axis
+from jops.shapes.errors import ShapeError
 from jops.shapes.layout import default_spatial
 
 
@@ -31,24 +35,27 @@ def with_attributes(
         options = sliding(inputs[0], strides, pads, auto_pad, dilations)
         return function(*inputs, groups=group, **options)
 
+    own, given = (list(inspect.signature(f).parameters.values()) for f in (run, function))
+    inputs = [p for p in given if p.kind is p.POSITIONAL_OR_KEYWORD]
+    run.__signature__ = inspect.Signature([*inputs, *own[1:]])  # type: ignore[attr-defined]
     return run
 
 
 def conv_integer(
-    x: Any, w: Any, x_zero: Any = None, w_zero: Any = None, **options: Any
+    x: Any, w: Any, x_zero: Fixed = None, w_zero: Fixed = None, **options: Any
 ) -> jax.Array:
     return integer_conv(x, w, x_zero, w_zero, **options)
 
 
 def qlinear_conv(
     x: Any,
-    x_scale: Any,
-    x_zero: Any,
+    x_scale: Fixed,
+    x_zero: Fixed,
     w: Any,
-    w_scale: Any,
-    w_zero: Any,
-    y_scale: Any,
-    y_zero: Any,
+    w_scale: Fixed,
+    w_zero: Fixed,
+    y_scale: Fixed,
+    y_zero: Fixed,
     bias: Any = None,
     **options: Any,
 ) -> jax.Array:
@@ -98,3 +105,28 @@ def conv_transpose(
         x, w, options, target, extra_cell_low=padding != "SAME", extras=extras
     )
     return conv.conv_transpose(x, w, bias, **options)
+
+
+def deform_conv(
+    x: Any,
+    w: Any,
+    offset: Any,
+    bias: Any = None,
+    mask: Any = None,
+    *,
+    dilations: Any = 1,
+    group: int = 1,
+    kernel_shape: Any = None,
+    offset_group: int = 1,
+    pads: Any = 0,
+    strides: Any = 1,
+) -> jax.Array:
+    check_kernel("DeformConv", {"kernel_shape": (kernel_shape, w.shape[2:])})
+    channels = offset_group * math.prod(w.shape[2:]) * (x.ndim - 2)
+    if offset.shape[1:2] != (channels,):
+        raise ShapeError(
+            f"`offset` has shape {offset.shape}, but `offset_group` calls for {channels} "
+            "channels."
+        )
+    options = sliding(x, strides, pads, "NOTSET", dilations)
+    return deform.deform_conv(x, w, offset, bias, mask, groups=group, **options)

@@ -10,9 +10,10 @@ import jax.numpy as jnp
 from jax.core import max_dim
 
 from jops.compat.attributes import axes, channels_first
+from jops.compat.onnx.values import Known
 from jops.compat.onnx.windows import sliding
 from jops.ops import pool, unpool
-from jops.shapes.arguments import frozen, per_axis
+from jops.shapes.arguments import per_axis
 from jops.shapes.errors import ShapeError
 from jops.shapes.layout import default_spatial
 from jops.shapes.padding import unpadded_windows
@@ -43,8 +44,8 @@ def _same_padding(sizes: tuple[int, ...], options: dict[str, Any]) -> list[tuple
 
 def max_pool(
     x: Any,
-    with_indices: bool,
     *,
+    outputs: int,
     kernel_shape: Any = None,
     auto_pad: str = "NOTSET",
     ceil_mode: int = 0,
@@ -54,7 +55,7 @@ def max_pool(
     strides: Any = 1,
 ) -> Any:
     options = _pool_options(x, locals())
-    if not with_indices:
+    if outputs == 1:
         return pool.max_pool(x, **options)
     y, indices = pool.max_pool(x, return_indices=True, **options)
     sizes = x.shape[2:]
@@ -110,13 +111,13 @@ def global_lp_pool(x: Any, *, p: float = 2) -> jax.Array:
 def max_unpool(
     x: Any,
     indices: Any,
-    output_shape: Any = None,
+    output_shape: Known = None,
     *,
     kernel_shape: Any = None,
     pads: Any = 0,
     strides: Any = 1,
 ) -> jax.Array:
-    shape = frozen(output_shape, "output_shape")
+    shape = output_shape
     if shape is None:
         options = sliding(x, strides, pads, "NOTSET") | {
             "window": axes(kernel_shape, "kernel_shape")

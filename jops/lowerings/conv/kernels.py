@@ -20,6 +20,7 @@ from jops.lowerings.conv.epilogue import Epilogue, Operands, is_whole
 from jops.lowerings.conv.problem import Lowering, Problem, bias_grad
 from jops.lowerings.conv.weights import adjoint_kernel, swap_channels
 from jops.lowerings.formulas import BYTES, FLOATS
+from jops.shapes.formula import IDENTITY
 from jops.shapes.geometry import ConvPass
 
 # Cells with fewer differ so much in size that many tiles would get direct sums.
@@ -62,7 +63,9 @@ def _run(
         return jnp.tile(jnp.broadcast_to(x.astype(dtype).reshape(-1), channels), repeats)
 
     extras = [x if is_whole(x) else per_channel(x, np.float32) for x in extras]
-    dtypes = (d if d in _ELEMENTS else problem.geometry.sum_dtype for d in epilogue.dtypes)
+    # A kernel saturates its bytes, but plain sums wrap, as lax's do.
+    stored = FLOATS if epilogue.formula == IDENTITY else _ELEMENTS
+    dtypes = (d if d in stored else problem.geometry.sum_dtype for d in epilogue.dtypes)
     signature = dataclasses.replace(
         signature,
         has_bias=bias is not None,

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -34,32 +35,39 @@ class Arrangement:
 
     @classmethod
     def canonical(cls, grid: Shape) -> "Arrangement":
-        return cls(grid, tuple(axis for axis, n in enumerate(grid) if n > 1), grid)
+        return cls(grid, tuple(axis for axis, n in enumerate(grid) if n != 1), grid)
 
     @functools.cached_property
     def runs(self) -> list[Run]:
-        own = [axis for axis, n in enumerate(self.shape) if n > 1]
+        own = [axis for axis, n in enumerate(self.shape) if n != 1]
         sides = ((own, self.shape), (self.order, self.grid))
         ends = [
-            list(itertools.accumulate((s[a] for a in axes), int.__mul__)) for axes, s in sides
+            list(itertools.accumulate((s[a] for a in axes), operator.mul)) for axes, s in sides
         ]
-        shared = [1, *sorted(set(ends[0]) & set(ends[1]))]
-        return [
-            Run(
-                *(
-                    tuple(a for a, end in zip(axes, each, strict=True) if low < end <= high)
-                    for (axes, _), each in zip(sides, ends, strict=True)
-                )
-            )
-            for low, high in itertools.pairwise(shared)
+        cuts = [
+            [0, *(i + 1 for i, end in enumerate(each) if end in other)]
+            for each, other in (ends, ends[::-1])
         ]
+        mine, canonical = (
+            [tuple(axes[a:b]) for a, b in itertools.pairwise(each)]
+            for (axes, _), each in zip(sides, cuts, strict=True)
+        )
+        return list(map(Run, mine, canonical))
+
+    @property
+    def permutation(self) -> tuple[int, ...] | None:
+        """The grid's axis for each of its own, if it is the grid transposed."""
+        if len(self.shape) != len(self.grid) or any(len(a + b) > 2 for a, b in self.runs):
+            return None
+        sized, ones = iter(self.order), (i for i, n in enumerate(self.grid) if n == 1)
+        return tuple(next(ones if n == 1 else sized) for n in self.shape)
 
     def reshaped(self, shape: Shape) -> "Arrangement":
         return dataclasses.replace(self, shape=shape)
 
     def transposed(self, permutation: Sequence[int]) -> "Arrangement | None":
         """None if that would tear a run apart."""
-        moved = [axis for axis in permutation if self.shape[axis] > 1]
+        moved = [axis for axis in permutation if self.shape[axis] != 1]
         runs = sorted(self.runs, key=lambda run: moved.index(run.own[0]))
         if moved != [axis for run in runs for axis in run.own]:
             return None
@@ -69,20 +77,20 @@ class Arrangement:
     def to_canonical(self, x: Any) -> Any:
         """For an array that broadcasts to `shape`. It keeps the ones that it can."""
         x = x.reshape(x.shape or [1] * len(self.shape))
-        varying = [run for run in self.runs if any(x.shape[axis] > 1 for axis in run.own)]
+        varying = [run for run in self.runs if any(x.shape[axis] != 1 for axis in run.own)]
         own, canonical = self._sizes(varying)
         x = x.__array_namespace__().broadcast_to(x, own)
-        order = [axis for axis in self.order if canonical[axis] > 1]
+        order = [axis for axis in self.order if canonical[axis] != 1]
         x = _moved(x.reshape([canonical[axis] for axis in order]), np.argsort(order).tolist())
         return x.reshape(canonical)
 
     def from_canonical(self, x: jax.Array) -> jax.Array:
         """For an array that has ones in place of whole runs, if anywhere."""
-        own, _ = self._sizes([run for run in self.runs if x.shape[run.canonical[0]] > 1])
-        order = [axis for axis in self.order if x.shape[axis] > 1]
+        own, _ = self._sizes([run for run in self.runs if x.shape[run.canonical[0]] != 1])
+        order = [axis for axis in self.order if x.shape[axis] != 1]
         if order != sorted(order):
             x = _moved(
-                x.reshape([n for n in x.shape if n > 1]), inverse(tuple(np.argsort(order)))
+                x.reshape([n for n in x.shape if n != 1]), inverse(tuple(np.argsort(order)))
             )
         return x.reshape(own)
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jops.primitives.fused import Fixed
-from jops.programs.chains.graph import Convolution, Node
+from jops.programs.chains.graph import Node
 from jops.shapes.geometry import ConvPass
 
 
@@ -25,7 +25,7 @@ def folded(op: str, a: Any, b: Any, dtype: np.dtype, changes_weights: bool) -> N
     if isinstance(b, Node) and not (b.is_per_channel and b.array is not None):
         return None
     assert a.convolution
-    conv_pass, given, params = a.convolution
+    conv_pass, given, params, _ = a.convolution
     values = b.array.reshape(-1) if isinstance(b, Node) else np.array([b], np.float32)
     values = values.__array_namespace__().broadcast_to(values, a.shape[-1:])
     is_known = not any(isinstance(x, jax.core.Tracer) for x in (values, given.bias))
@@ -52,7 +52,7 @@ def folded(op: str, a: Any, b: Any, dtype: np.dtype, changes_weights: bool) -> N
         return None
     # Any further reader of the old sums gets them from a convolution of its own.
     a.is_shared = True
-    return Node(a.shape, dtype, convolution=Convolution(conv_pass, given, params))
+    return Node(a.shape, dtype, convolution=a.convolution._replace(given=given))
 
 
 def _scaled(w: np.ndarray, scale: np.ndarray, conv_pass: ConvPass, groups: int) -> np.ndarray:

@@ -7,10 +7,12 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.extend import source_info_util
 
 from jops.lowerings.conv.epilogue import Operands
 from jops.lowerings.formulas import FLOATS
 from jops.primitives import chain, fused
+from jops.primitives.backward import fork_p
 from jops.shapes.formula import IDENTITY, Formula, Step, Tape
 from jops.shapes.geometry import ConvPass
 from jops.shapes.layout import Shape
@@ -25,13 +27,16 @@ class Convolution(NamedTuple):
     conv_pass: ConvPass
     given: Operands
     params: dict[str, Any]
+    scopes: Any
+    """The named scopes around it, which it keeps though it is bound later."""
 
 
 @dataclasses.dataclass(eq=False)
 class Node:
     """It has an `array` once that exists. Until then it is a convolution's or a formula's.
 
-    One that `is_shared` is known to have several readers.
+    One that `is_shared` is known to have several readers. One that `forks` is
+    the result of a fused step, whose transposition can add up its readers' cotangents.
     """
 
     shape: Shape
@@ -41,6 +46,7 @@ class Node:
     formula: Formula = IDENTITY
     operands: tuple["Node | float", ...] = ()
     is_shared: bool = False
+    forks: bool = False
     sums: dict[Shape, list[jax.Array]] = dataclasses.field(default_factory=dict)
     birth: int = dataclasses.field(default_factory=_births.__next__)
 
@@ -99,6 +105,15 @@ def _joins(node: Node) -> bool:
     return len(branches) > 1 and [step.op for step in node.formula.steps] == ["add"]
 
 
+def read(node: Node) -> Any:
+    """Its array, for one more reader."""
+    array = computed(node)
+    if not node.forks or node.dtype not in FLOATS:
+        return array
+    array, node.array = fork_p.bind(array)
+    return array
+
+
 def computed(root: Node) -> Any:
     """Its array. The same step also gives what others may read later, or else is pruned."""
     if root.array is not None:
@@ -112,18 +127,19 @@ def computed(root: Node) -> Any:
     if not all(leaf.shape == root.shape or leaf.is_per_channel for leaf in leaves):
         hosts = []
     others = [leaf for leaf in leaves if leaf not in hosts]
-    arrays, (tape, numbers) = list(map(computed, others)), _written(hosts + others, inner)
+    arrays, (tape, numbers) = list(map(read, others)), _written(hosts + others, inner)
     wanted = list(dict.fromkeys([*hosts, *filter(_joins, inner), root]))
     formula, dtypes = tape.formula(*map(numbers.__getitem__, wanted)), [n.dtype for n in wanted]
     if hosts and hosts[0].convolution:
-        conv_pass, given, params = hosts[0].convolution
-        results = fused.bind(
-            conv_pass, given._replace(extras=arrays), formula, dtypes, **params
-        )
+        conv_pass, given, params, scopes = hosts[0].convolution
+        with source_info_util.user_context(None, name_stack=scopes):
+            results = fused.bind(
+                conv_pass, given._replace(extras=arrays), formula, dtypes, **params
+            )
     else:
         results = chain.bind(formula, root.shape, [(root.shape, d) for d in dtypes], *arrays)
     for node, result in zip(wanted, results, strict=True):
-        node.array = result
+        node.array, node.forks = result, True
     return root.array
 
 
@@ -151,5 +167,5 @@ def summed(node: Node, shape: Shape) -> jax.Array:
         tape, numbers = _written(leaves, inner)
         formula = tape.formula(numbers[node], tape.apply(_SQUARE, numbers[node]))
         results = [(shape, np.dtype(np.float32))] * 2
-        node.sums[shape] = chain.bind(formula, node.shape, results, *map(computed, leaves))
+        node.sums[shape] = chain.bind(formula, node.shape, results, *map(read, leaves))
     return node.sums[shape][is_square]

@@ -7,12 +7,14 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from jax import lax
+from jax.extend import source_info_util
 from jax.extend.core import Primitive
 
 from jops.lowerings import formulas
 from jops.lowerings.conv.epilogue import Operands
 from jops.lowerings.formulas import BYTES, FLOATS
 from jops.primitives import conv, fused, pool
+from jops.primitives.sampling import resample_p
 from jops.programs.chains import graph
 from jops.programs.chains.arrangement import Arrangement
 from jops.programs.chains.folding import folded
@@ -44,7 +46,6 @@ class Recorder:
     def __init__(self, changes_weights: bool = False) -> None:
         self._changes_weights = changes_weights
         self._records: dict[int, _Chained | _Repeated] = {}
-        self._fused: dict[int, Any] = {}
         self._alive: list[Any] = []
         """What has an entry, so that no other object takes its `id`."""
 
@@ -69,11 +70,7 @@ class Recorder:
         """The same value, by way of the fused steps."""
         if not (chained := self._chained(value)):
             return value
-        if id(value) not in self._fused:
-            self._fused[id(value)] = chained.arrangement.from_canonical(
-                graph.computed(chained.node)
-            )
-        return self._fused[id(value)]
+        return chained.arrangement.from_canonical(graph.read(chained.node))
 
     def process(
         self,
@@ -94,6 +91,10 @@ class Recorder:
             return total
         if first and len(args) == 1 and (moved := _rearranged(first.arrangement, name, params)):
             return self._record(bind(*args), _Chained(first.node, moved))
+        if name == "concatenate" and (joined := self._joined(args, params["dimension"])):
+            return self._record(bind(*args), joined)
+        if first and primitive is resample_p and (resampled := _resampled(first, params)):
+            return self._record(bind(*args), resampled)
         if name == "broadcast_in_dim" and not first and len(args) == 1:
             return self._record(bind(*args), self._broadcast(args[0], params))
         formula = formulas.of_primitive(name, params, len(args))
@@ -111,7 +112,7 @@ class Recorder:
         result = bind(*args)
         outputs = result if primitive.multiple_results else [result]
         aval = jax.typeof(outputs[0])
-        if not are_static(*aval.shape) or not aval.size or aval.sharding.mesh.explicit_axes:
+        if aval.size == 0 or aval.sharding.mesh.explicit_axes:
             return result
         if primitive in pool.STEPS:
             nodes = [Node.of_array(outputs[0])]
@@ -120,6 +121,15 @@ class Recorder:
         for y, node in zip(outputs, nodes, strict=False):
             self._record(y, _Chained(node, Arrangement.canonical(aval.shape)))
         return result
+
+    def _joined(self, args: Sequence[Any], axis: int) -> _Chained | None:
+        """Parts that are alike but for their length are joined in canonical order."""
+        parts = list(map(self._chained, args))
+        orders = {part and part.arrangement.permutation for part in parts}
+        if len(orders) > 1 or not (order := orders.pop()):
+            return None
+        arrays = [graph.read(part.node) for part in parts if part]
+        return _in_order(lax.concatenate(arrays, order[axis]), order)
 
     def _sum(self, chained: _Chained, axes: Sequence[int]) -> jax.Array | None:
         node, arrangement = chained
@@ -170,7 +180,7 @@ class Recorder:
                 _Repeated(formula, args) if is_cheap and result.dtype in FLOATS else None,
             )
         arrangement = every[0].arrangement
-        if np.broadcast_shapes(*map(np.shape, args)) != arrangement.shape or any(
+        if jax.lax.broadcast_shapes(*map(np.shape, args)) != arrangement.shape or any(
             each.arrangement != arrangement and each.node.dtype == np.bool_ for each in every
         ):
             return bind(*map(self.fused, args))
@@ -206,6 +216,18 @@ class Recorder:
         )
 
 
+def _in_order(array: jax.Array, permutation: Sequence[int]) -> _Chained | None:
+    arrangement = Arrangement.canonical(array.shape).transposed(permutation)
+    return _Chained(Node.of_array(array), arrangement) if arrangement else None
+
+
+def _resampled(chained: _Chained, params: Mapping[str, Any]) -> _Chained | None:
+    if not (order := chained.arrangement.permutation):
+        return None
+    moved = {**params, "axis": order[params["axis"]]}
+    return _in_order(resample_p.bind(graph.read(chained.node), **moved), order)
+
+
 def _is_constant(x: Any) -> bool:
     return np.ndim(x) == 0 and not isinstance(x, jax.core.Tracer)
 
@@ -223,8 +245,7 @@ def _rearranged(
     if name not in _RESHAPES or params.get("dimensions") is not None:
         return None
     shape = params["new_sizes" if name == "reshape" else "shape"]
-    is_same_size = are_static(*shape) and math.prod(shape) == arrangement.size
-    return arrangement.reshaped(tuple(shape)) if is_same_size else None
+    return arrangement.reshaped(tuple(shape)) if math.prod(shape) == arrangement.size else None
 
 
 def _of_convolution(
@@ -238,13 +259,14 @@ def _of_convolution(
     if not is_narrow and (g.dtype not in FLOATS or params["out_dtype"] not in FLOATS):
         return []
     given: Operands = fused.named(args, params.get("weights"), epilogue)
-    if not isinstance(given.b, fused.Fixed) and (known := fused.known(given.b)) is not None:
-        given = given._replace(b=fused.Fixed(known))
+    if not isinstance(given.b, fused.Fixed | jax.core.Tracer):
+        given = given._replace(b=fused.Fixed(np.asarray(given.b)))
     shared = {name: params[name] for name in ("geometry", "out_dtype", "implementation")}
     convolution = Convolution(
         params.get("conv_pass") or _ACROSS[primitive],
         given._replace(extras=()),
         shared | {"is_partial": epilogue.is_partial},
+        source_info_util.current_name_stack(),
     )
     sums = Node(grid, params["out_dtype"], convolution=convolution)
     operands = [sums, *map(Node.of_array, given.extras)]
