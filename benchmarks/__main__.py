@@ -16,7 +16,9 @@ SUITES = (
     "long",
     "training",
     "frozen",
+    "pretrained",
     "interfaces",
+    "resampling",
     "exports",
     "devices",
 )
@@ -72,7 +74,9 @@ def run(options: argparse.Namespace) -> None:
         exports,
         interfaces,
         networks,
+        pretrained,
         report,
+        resampling,
         suites,
         whole_networks,
     )
@@ -93,6 +97,8 @@ def run(options: argparse.Namespace) -> None:
         "long": layers(catalog.LONG_KERNELS),
         "training": whole_networks.training(names, not options.quick, not options.quick),
         "frozen": whole_networks.inference(names, not options.quick),
+        "pretrained": pretrained.results(options.only),
+        "resampling": resampling.results(options.only),
         "exports": exports.results(options.only),
         "devices": devices.results(options.only),
         "interfaces": (result for race in races for result in race()),

@@ -21,7 +21,7 @@ _PAUSE = 0.015
 class Contender:
     """`run` finishes all its work; `to_numpy` puts its results in a common layout."""
 
-    run: Callable[[], Any]
+    run: Callable[..., Any]
     to_numpy: Callable[[Any], list[np.ndarray]] = lambda result: [
         np.asarray(each, np.float32) for each in jax.tree.leaves(result)
     ]

@@ -79,7 +79,7 @@ def in_onnx_runtime(model: onnx.ModelProto, x: np.ndarray) -> timing.Contender:
     options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 3
     options.add_session_config_entry("session.force_spinning_stop", "1")
     session = onnxruntime.InferenceSession(model.SerializeToString(), options)
-    return timing.Contender(lambda: session.run(None, {session.get_inputs()[0].name: x}))
+    return timing.Contender(lambda x=x: session.run(None, {session.get_inputs()[0].name: x}))
 
 
 def inference(names: Iterable[str], stock: bool) -> Iterator[Result]:

@@ -28,13 +28,16 @@ def _line(n, low, high, mode="zeros"):
     if mode == "zeros":
         return [i if 0 <= i < n else -1 for i in range(-low, n + high)]
     kept = np.arange(max(-low, 0), n + min(high, 0))
-    name = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}[mode]
+    name = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}.get(mode, mode)
     return np.pad(kept, (max(low, 0), max(high, 0)), name).tolist()
 
 
 def _pairs(sizes, taps, strides, padding, dilation, mode):
     """The output sizes, and for each tap an index of its outputs and of their cells."""
-    lines = [np.array(_line(n, *p, mode)) for n, p in zip(sizes, padding, strict=True)]
+    modes = [mode] * len(sizes) if isinstance(mode, str) else mode
+    lines = [
+        np.array(_line(n, *p, m.lower())) for n, p, m in zip(sizes, padding, modes, strict=True)
+    ]
     starts = [
         np.arange(0, len(line) - d * (k - 1), s)
         for line, k, s, d in zip(lines, taps, strides, dilation, strict=True)
@@ -76,6 +79,26 @@ def conv_grads(x, w, dy, *, strides, padding, dilation, groups=1, padding_mode="
         rows = [a.reshape(-1, *a.shape[-2:]) for a in (x[cells], dy[outputs])]
         dw[tap] = np.einsum("ngi,ngo->igo", *rows)
     return _join(dx), _join(dw)
+
+
+def deform_conv(x, w, offsets, mask, *, strides, padding, dilation, groups):
+    """Each tap weighs every cell by a tent around its point."""
+    taps, rank = w.shape[:-2], x.ndim - 2
+    offsets = wide(offsets).reshape(*offsets.shape[:-1], -1, math.prod(taps), rank)
+    mask, count = mask.reshape(offsets.shape[:-1]), offsets.shape[-3]
+    cells = np.stack(np.indices(x.shape[1:-1]), -1).reshape(-1, rank)
+    outputs = np.stack(np.indices(offsets.shape[1:-3]), -1)[..., None, :]
+    starts, planes, y = (
+        outputs * strides - np.array(padding)[:, 0],
+        _split(_planes(x), count),
+        0,
+    )
+    for i, tap in enumerate(np.ndindex(*taps)):
+        points = starts + np.multiply(tap, dilation) + offsets[..., i, :]
+        tents = (1 - abs(points[..., None, :] - cells)).clip(0).prod(-1) * mask[..., i, None]
+        read = _join(np.einsum("n...gk,nkgc->n...gc", tents, planes))
+        y = y + np.einsum("...gi,igo->...go", _split(read, groups), _split(w[tap], groups))
+    return _join(y)
 
 
 def conv_bounds(x, w, dy, *, strides, padding, dilation, groups=1):

@@ -69,6 +69,11 @@ def _evaluate(closed: Any, arrays: Sequence[Any], override: Override | None) -> 
     def read(atoms: Sequence[Any]) -> list[Any]:
         return [each.val if isinstance(each, Literal) else values[each] for each in atoms]
 
+    def mark(variables: Sequence[Any]) -> None:
+        for variable in (each for each in variables if counts[each] > 1):
+            mark_as_shared(values[variable])
+
+    mark(jaxpr.invars)
     for eqn in eqns:
         operands, info = read(eqn.invars), eqn.source_info
         scopes = source_info_util.current_name_stack() + info.name_stack
@@ -77,8 +82,7 @@ def _evaluate(closed: Any, arrays: Sequence[Any], override: Override | None) -> 
             results = results or _results(eqn, operands, override)
         for variable, result in zip(eqn.outvars, results, strict=True):
             values[variable] = result
-            if counts[variable] > 1:
-                mark_as_shared(result)
+        mark(eqn.outvars)
     return read(jaxpr.outvars)
 
 

@@ -110,6 +110,13 @@ OTHERS = {
     "unpool": op(
         lambda x: jops.max_unpool(*jops.max_pool(x, 2, return_indices=True), 2), IMAGES
     ),
+    "unfold": op(functools.partial(jops.unfold, window=3, padding=1), IMAGES),
+    "resize": op(functools.partial(jops.resize, scale=2, method="linear"), IMAGES),
+    "shuffle": op(functools.partial(jops.pixel_shuffle, factor=2), IMAGES),
+    "deformable": op(
+        lambda x, w: jops.deform_conv(x, w, x[..., :18], padding=1), IMAGES, (3, 3, 64, 64)
+    ),
+    "stream": op(lambda x, w: jops.stream_conv(x, w)[0], SOUND, (3, 128, 128)),
     "fake quantize": op(lambda x: jops.fake_quantize(x, 0.1), IMAGES),
     "packed": op(lambda x: jops.convert_layout(x, "NHWC", "NCHW16c"), IMAGES),
 }

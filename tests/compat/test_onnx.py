@@ -9,7 +9,9 @@ import numpy as np
 import pytest
 
 from jops.compat.onnx import run_node
-from jops.compat.onnx.nodes import OPERATORS
+from jops.compat.onnx.nodes import Node
+from jops.compat.onnx.operators import ON_KNOWN_VALUES, OPERATORS, find
+from jops.compat.onnx.values import Known, in_jax
 from tests.samples import flat, normal
 
 onnx = pytest.importorskip("onnx")
@@ -27,7 +29,7 @@ def official_cases():
 
     with warnings.catch_warnings(action="ignore"):
         cases = collect_testcases(None)
-    return [case for case in cases if len(case.model.graph.node) == 1]
+    return [c for c in cases if len(c.model.graph.node) == 1 and "expanded" not in c.name]
 
 
 def as_numpy(value):
@@ -55,24 +57,44 @@ def with_runtime(node, *inputs):
     return session.run(None, dict(zip(node.input, inputs, strict=True)))
 
 
-@pytest.mark.parametrize("op", OPERATORS)
+def is_in_scope(case):
+    """Tensors of numbers, with no random draws. Narrow types are for the quantizers only."""
+    graph = case.model.graph
+    kinds = {each.type.tensor_type.elem_type for each in (*graph.input, *graph.output)}
+    is_narrow = max(kinds) > onnx.TensorProto.BFLOAT16 and "Linear" not in graph.node[0].op_type
+    # XLA's oldest supported release has no 6-bit floats.
+    is_missing = "float6_" in case.name and jax.__version_info__ < (0, 11)
+    is_missing |= "scatternd_mean" in case.name  # jops refuses that reduction.
+    is_random = "training_dropout" in case.name and "zero_ratio" not in case.name
+    return not (kinds & {0, onnx.TensorProto.STRING} or is_narrow or is_missing or is_random)
+
+
+@pytest.mark.parametrize("op", [op for op in OPERATORS if "." not in op])
 def test_official_cases(op):
     cases = [case for case in official_cases() if case.model.graph.node[0].op_type == op]
+    cases = list(filter(is_in_scope, cases))
     assert cases
     for case in cases:
-        node = case.model.graph.node[0]
+        proto = case.model.graph.node[0]
         inputs, expected = (list(map(as_numpy, each)) for each in case.data_sets[0])
         if case.name == COUNTS_OVERHANG:
-            expected = with_runtime(node, *inputs)
-        # XLA's oldest supported release has no 6-bit floats.
-        if "float6" in case.name and jax.__version_info__ < (0, 11):
-            continue
-        for a, e in zip(run_node(node, *inputs), expected, strict=True):
-            assert a.dtype == jax.dtypes.canonicalize_dtype(e.dtype), case.name
-            a, e = np.asarray(a).astype(float), e.astype(float)
-            np.testing.assert_allclose(
-                a, e, case.rtol, case.atol, err_msg=case.name, strict=True
-            )
+            expected = with_runtime(proto, *inputs)
+        node = Node.of(proto, find(op, case.model.opset_import[0].version))
+        given = dict(zip(filter(None, node.inputs), inputs, strict=True))
+        known = {name: given.pop(name) for name in node.inputs_that_are(Known)}
+
+        def run(given, node=node, known=known):
+            return list(map(in_jax, node(*map((given | known).get, node.inputs))))
+
+        with jax.enable_x64(any(each.dtype.itemsize == 8 for each in given.values())):
+            # Known values take another path than traced ones.
+            for results in (jax.jit(run)(given), *[run(given)] * (op in ON_KNOWN_VALUES)):
+                for a, e in zip(results, expected, strict=True):
+                    assert a.dtype == jax.dtypes.canonicalize_dtype(e.dtype), case.name
+                    a, e = np.asarray(a).astype(float), e.astype(float)
+                    np.testing.assert_allclose(
+                        a, e, case.rtol, case.atol, err_msg=case.name, strict=True
+                    )
 
 
 def random_conv(rng, x_type, w_type):
@@ -170,7 +192,7 @@ def test_gradient_and_unnamed_input():
 
 @pytest.mark.parametrize(
     ("node", "name"),
-    [(("Relu", {}), "Relu"), (("MaxPool", {"kernel_shape": [2], "divisor": 2}), "divisor")],
+    [(("LSTM", {}), "LSTM"), (("MaxPool", {"kernel_shape": [2], "divisor": 2}), "divisor")],
 )
 def test_the_unsupported_is_named(node, name):
     with pytest.raises(TypeError, match=f"`{name}`"):

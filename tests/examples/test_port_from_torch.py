@@ -1,44 +1,27 @@
-"""Real checkpoints on a real photograph, against `torch.nn.functional`."""
+"""Real checkpoints on real photographs, against PyTorch."""
 
-import functools
 import importlib
 
-import jax
+import numpy as np
 import pytest
 
-from jops.compat import torch as F
+import jops
 from tests import oracle
 
 torch = pytest.importorskip("torch")
-for module in ("huggingface_hub", "safetensors", "skimage"):
+for module in ("huggingface_hub", "onnx", "safetensors", "skimage"):
     pytest.importorskip(module)
-port = importlib.import_module("examples.port_from_torch")
+pretrained = importlib.import_module("examples.pretrained")
 
 
-@functools.cache
-def reference(name):
-    weights, cat = port.load_weights(name), port.photographs("chelsea")
-    tensors = {key: torch.tensor(value) for key, value in weights.items()}
-    unit = port.as_stored(torch.nn.functional, tensors)
-    logits = port.NETWORKS[name](torch.nn.functional, tensors, unit, torch.tensor(cat)).numpy()
-    assert 281 <= logits.argmax() <= 285  # ImageNet's domestic cats.
-    return weights, cat, logits
-
-
-@pytest.mark.parametrize(
-    "make_unit", [functools.partial(port.as_stored, F), port.folded], ids=["stored", "folded"]
-)
-@pytest.mark.parametrize("name", port.NETWORKS)
-def test_logits(name, make_unit):
-    weights, cat, expected = reference(name)
-    model = functools.partial(port.NETWORKS[name], F, weights, make_unit(weights))
-    oracle.assert_close(jax.jit(model)(cat), expected, 1e-4)
-
-
-def test_int8_keeps_the_top_class():
-    weights, cat, expected = reference("timm/resnet18.a1_in1k")
-    ranges = port.calibrate(
-        port.resnet18, weights, port.photographs("coffee", "astronaut", "rocket")
+def test_mobilenet_v3_frozen_and_in_int8():
+    network, images = pretrained.MobileNetV3(), pretrained.crops(8, seed=1)
+    expected, model = (
+        network(torch.tensor(images)).numpy(),
+        jops.compat.onnx.load(network.as_onnx()),
     )
-    model = functools.partial(port.resnet18, F, weights, port.in_int8(weights, ranges))
-    assert jax.jit(model)(cat).argmax() == expected.argmax()
+    assert 281 <= expected[1].argmax() <= 285  # ImageNet's domestic cats.
+    oracle.assert_close(jops.freeze(model)(images)[0], expected, 1e-4)
+    quantized = jops.quantize_model(model, np.split(pretrained.crops(16, seed=0), 2))
+    assert np.linalg.norm(quantized(images)[0] - expected) < 0.06 * np.linalg.norm(expected)
+    assert 0.3 < quantized.report.share < 1

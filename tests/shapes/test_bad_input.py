@@ -19,9 +19,24 @@ BYTES = {"x": X.astype(np.int8), "w": W.astype(np.int8)}
 VALID = {
     **{
         name: {"x": X, "w": W}
-        for name in ("conv", "conv_transpose", "depthwise_conv", "fused_conv")
+        for name in (
+            "conv",
+            "conv_transpose",
+            "depthwise_conv",
+            "fused_conv",
+            "stream_conv",
+            "stream_conv_transpose",
+        )
     },
-    **{name: {"x": X, "window": 2} for name in ("max_pool", "avg_pool", "sum_pool", "lp_pool")},
+    **{
+        name: {"x": X, "window": 2}
+        for name in ("max_pool", "avg_pool", "sum_pool", "lp_pool", "min_pool", "unfold")
+    },
+    "fold": {"patches": X, "output_size": (7, 6), "window": 2},
+    "deform_conv": {"x": X, "w": W, "offsets": np.ones((2, 4, 4, 12), "f")},
+    "resize": {"x": X, "output_size": 4, "method": "linear"},
+    "pixel_shuffle": {"x": X, "factor": 2},
+    "pixel_unshuffle": {"x": X, "factor": (2, 1)},
     **{name: {"x": X} for name in ("global_avg_pool", "global_max_pool")},
     **{name: {"x": X, "output_size": 4} for name in ("adaptive_avg_pool", "adaptive_max_pool")},
     **{name: {"x": X, "scale": 0.5} for name in ("quantize", "fake_quantize")},
@@ -36,6 +51,8 @@ VALID = {
     "conv_general_dilated": {"lhs": X, "rhs": W, "window_strides": (1, 1), "padding": "SAME"}
     | {"dimension_numbers": ("NHWC", "HWIO", "NHWC")},
 }
+
+PROGRAMS = {"accelerate": (), "freeze": (), "quantize_model": ([X],), "summary": ()}
 
 small = st.integers(-3, 7)
 arrays = st.builds(
@@ -58,7 +75,7 @@ WRONG = st.one_of(
 
 
 def test_every_function_is_covered():
-    assert {*VALID, "accelerate", "summary", "ShapeError"} == set(jops.__all__)
+    assert {*VALID, *PROGRAMS, "ShapeError"} == set(jops.__all__)
 
 
 @pytest.mark.parametrize("name", VALID)
@@ -91,7 +108,7 @@ def test_a_result_or_a_clear_error(name, data):
         assert given_empty or all(np.size(leaf) for leaf in jax.tree.leaves(results))
 
 
-@pytest.mark.parametrize("function", [jops.accelerate, jops.summary])
-def test_programs_must_be_callable(function):
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_programs_must_be_callable(name):
     with pytest.raises(TypeError, match="`fn`"):
-        function(3)
+        getattr(jops, name)(3, *PROGRAMS[name])

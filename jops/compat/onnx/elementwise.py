@@ -9,7 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import nn
 
-from jops.compat.onnx.values import Fixed, Known, axis_of, dtype_of, is_known, namespace
+from jops.compat.onnx.values import (
+    Fixed,
+    Known,
+    axis_of,
+    dtype_of,
+    is_known,
+    namespace,
+    widened,
+)
 from jops.shapes.arguments import choice
 from jops.shapes.dtypes import is_inexact
 
@@ -87,12 +95,23 @@ def _dropout(x: Any, ratio: Known = 0.5, training_mode: Known = False, *, seed: 
     return x, jnp.ones(x.shape, bool)
 
 
+def _log_softmax(x: Any, axis: Any) -> Any:
+    """The largest term is left out of the sum, so that a result near zero keeps its digits."""
+    shifted = x - jax.lax.stop_gradient(x.max(axis, keepdims=True))
+    terms = jnp.where(shifted == 0, jnp.expm1(shifted), jnp.exp(shifted))
+    ties = (shifted == 0).sum(axis, keepdims=True) - 1
+    return shifted - jnp.log1p(terms.sum(axis, keepdims=True) + ties)
+
+
 def _along_axis(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda x, *, axis=-1: function(x, axis_of(axis, x.ndim))
+    return lambda x, *, axis=-1: function(widened(x), axis_of(axis, x.ndim)).astype(x.dtype)
 
 
 def _from_axis_on(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda x, *, axis=1: function(x, tuple(range(axis_of(axis, x.ndim), x.ndim)))
+    def run(x: Any, *, axis: int = 1) -> Any:
+        return function(widened(x), tuple(range(axis_of(axis, x.ndim), x.ndim))).astype(x.dtype)
+
+    return run
 
 
 _AS_IN_NUMPY = (
@@ -139,10 +158,10 @@ ACTIVATIONS: dict[str, Callable[..., Any]] = {
     "Softplus": lambda x: nn.softplus(x),
     "Softsign": lambda x: nn.soft_sign(x),
     "Softmax": _along_axis(nn.softmax),
-    "LogSoftmax": _along_axis(nn.log_softmax),
+    "LogSoftmax": _along_axis(_log_softmax),
     "Dropout": _dropout,
 }
 OLDER = {
     "Softmax": (13, _from_axis_on(nn.softmax)),
-    "LogSoftmax": (13, _from_axis_on(nn.log_softmax)),
+    "LogSoftmax": (13, _from_axis_on(_log_softmax)),
 }

@@ -7,9 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jops.compat.onnx.values import Fixed, axis_of
+from jops.compat.onnx.values import Fixed, axis_of, widened
 from jops.ops.pool import sum_pool
-from jops.shapes.dtypes import sum_dtype
 
 
 def _per_channel(values: Any, x: Any) -> jax.Array:
@@ -17,7 +16,7 @@ def _per_channel(values: Any, x: Any) -> jax.Array:
 
 
 def _moments(x: Any, axes: Sequence[int]) -> tuple[jax.Array, jax.Array]:
-    x = x.astype(sum_dtype(x.dtype))
+    x = widened(x)
     mean = jnp.mean(x, tuple(axes), keepdims=True)
     return mean, jnp.mean(jnp.square(x - mean), tuple(axes), keepdims=True)
 
@@ -88,7 +87,7 @@ def _layer(
 def _rms(
     x: Any, scale: Any, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Any:
-    wide, axes = x.astype(sum_dtype(x.dtype)), tuple(range(axis_of(axis, x.ndim), x.ndim))
+    wide, axes = widened(x), tuple(range(axis_of(axis, x.ndim), x.ndim))
     squares = jnp.mean(jnp.square(wide), axes, keepdims=True)
     return (wide * lax.rsqrt(squares + epsilon)).astype(x.dtype) * scale
 
@@ -96,11 +95,13 @@ def _rms(
 def _local_response(
     x: Any, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1
 ) -> Any:
-    rows = jnp.square(x).reshape(*x.shape[:2], -1)
+    rows = jnp.square(widened(x)).reshape(*x.shape[:2], -1)
     sums = sum_pool(rows, size, strides=1, padding="SAME", layout="NWC").reshape(x.shape)
     base = bias + alpha / size * sums
     # Square roots cost a tenth of a power.
-    return x * (lax.rsqrt(base * jnp.sqrt(base)) if beta == 0.75 else base**-beta)
+    return (x * (lax.rsqrt(base * jnp.sqrt(base)) if beta == 0.75 else base**-beta)).astype(
+        x.dtype
+    )
 
 
 def _lp(x: Any, *, axis: int = -1, p: int = 2) -> Any:
@@ -108,9 +109,9 @@ def _lp(x: Any, *, axis: int = -1, p: int = 2) -> Any:
     return x / jnp.where(norm == 0, 1, norm)
 
 
-def _mean_variance(x: Any, *, axes: Any = (0, 2, 3)) -> Any:
-    mean, var = _moments(x, axes)
-    return ((x - mean) / (jnp.sqrt(var) + 1e-9)).astype(x.dtype)
+def _mean_variance(x: Any, *, axes: Any = (0, 2, 3), epsilon: float = 1e-9) -> Any:
+    mean, var = _moments(x, axes or range(x.ndim))
+    return ((x - mean) / (jnp.sqrt(var) + epsilon)).astype(x.dtype)
 
 
 NORMS: dict[str, Callable[..., Any]] = {

@@ -78,7 +78,7 @@ def dequantize_linear(
 
 def _dynamic_quantize_linear(x: Any) -> Any:
     low, high = jnp.minimum(x.min(), 0), jnp.maximum(x.max(), 0)
-    scale = exact_quotient(jnp.where(high == low, 1, high - low), 255)
+    scale = jnp.where(high == low, 1, exact_quotient(high - low, 255))
     zero = jnp.clip(jnp.rint(-low / scale), 0, 255).astype(np.uint8)
     return quantize.quantize(x, scale, zero, dtype=np.uint8), scale, zero
 

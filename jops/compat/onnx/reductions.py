@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jops.compat.onnx.values import Known, as_tuple, axis_of, namespace
+from jops.compat.onnx.values import Known, as_tuple, axis_of, namespace, widened
 from jops.shapes.dtypes import is_inexact, lowest
 
 
@@ -19,7 +19,7 @@ def _reduction(reduce: Callable[..., Any]) -> Callable[..., Any]:
         chosen = tuple(
             axis_of(a, x.ndim) for a in (every if axes in (None, ()) else as_tuple(axes))
         )
-        y = reduce(x, axis=chosen, keepdims=bool(keepdims))
+        y = reduce(widened(x), axis=chosen, keepdims=bool(keepdims))
         return np.asarray(y, object) if x.dtype == object else y.astype(x.dtype)
 
     return run
@@ -68,7 +68,7 @@ def _gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Any:
-    y = jnp.matmul(a.T if transA else a, b.T if transB else b)
+    y = jnp.matmul(a.mT if transA else a, b.mT if transB else b)
     y = y if alpha == 1 else alpha * y
     return (y if c is None else y + (c if beta == 1 else beta * c)).astype(a.dtype)
 

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jops.shapes.dtypes import is_inexact, sum_dtype
 from jops.shapes.errors import ShapeError
 
 Known: TypeAlias = Annotated[Any, "known"]
@@ -48,6 +49,10 @@ def in_jax(x: Any) -> jax.Array:
         # Exporters write the ends of the range for "no limit".
         x = x.clip(np.iinfo(np.int32).min, np.iinfo(np.int32).max)
     return jnp.asarray(x)
+
+
+def widened(x: Any) -> Any:
+    return x.astype(sum_dtype(x.dtype)) if x.dtype != object and is_inexact(x.dtype) else x
 
 
 def of_sizes(sizes: Any) -> np.ndarray:

@@ -13,6 +13,7 @@ import numpy as np
 
 from jops.primitives.reorder import inverse, reorder
 from jops.shapes.layout import Shape
+from jops.shapes.sizes import are_static
 
 
 class Run(NamedTuple):
@@ -79,7 +80,7 @@ class Arrangement:
         x = x.reshape(x.shape or [1] * len(self.shape))
         varying = [run for run in self.runs if any(x.shape[axis] != 1 for axis in run.own)]
         own, canonical = self._sizes(varying)
-        x = x.__array_namespace__().broadcast_to(x, own)
+        x = (x.__array_namespace__() if are_static(*own) else jax.numpy).broadcast_to(x, own)
         order = [axis for axis in self.order if canonical[axis] != 1]
         x = _moved(x.reshape([canonical[axis] for axis in order]), np.argsort(order).tolist())
         return x.reshape(canonical)

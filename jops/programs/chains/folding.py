@@ -46,7 +46,8 @@ def folded(op: str, a: Any, b: Any, dtype: np.dtype, changes_weights: bool) -> N
         else:
             return None
         given = given._replace(bias=bias.astype(np.float32))
-    elif op == "add" and given.bias is None:
+    # A scalar is more often part of an activation, which reads the sums again.
+    elif op == "add" and given.bias is None and isinstance(b, Node):
         given = given._replace(bias=jnp.asarray(values))
     else:
         return None
