@@ -14,14 +14,20 @@ from benchmarks.networks import NETWORKS
 from benchmarks.suites import Result, raced
 
 
-def _raced(name: str, functions: dict[str, Callable[..., Any]], *operands: Any) -> Result:
-    """Each is exported for three platforms, with any batch in its first operand."""
+def _raced(
+    name: str, functions: dict[str, Callable[..., Any]], *operands: Any, any_size: bool = True
+) -> Result:
+    """Each is exported for three platforms with any batch, and jops's with any size too."""
     x, *others = operands
-    spec = jax.ShapeDtypeStruct((*jax.export.symbolic_shape("b"), *x.shape[1:]), x.dtype)
+    batch, *sizes = jax.export.symbolic_shape(", ".join("bdhw"[: x.ndim - 1]))
+    shapes = dict.fromkeys(functions, (batch, *x.shape[1:]))
     contenders = {"unexported": timing.compiled(functions["jops"], *operands)}
-    for label, function in functions.items():
-        export = jax.export.export(jax.jit(function), platforms=["cpu", "cuda", "tpu"])
-        stored = export(spec, *others).serialize()
+    for label, shape in (
+        ({"symbolic": (batch, *sizes, x.shape[-1])} if any_size else {}) | shapes
+    ).items():
+        function = jax.jit(functions.get(label, functions["jops"]))
+        export = jax.export.export(function, platforms=["cpu", "cuda", "tpu"])
+        stored = export(jax.ShapeDtypeStruct(shape, x.dtype), *others).serialize()
         contenders[label] = timing.compiled(jax.export.deserialize(stored).call, *operands)
     return raced(name, "forward", contenders)
 
@@ -35,4 +41,9 @@ def results(only: str) -> Iterator[Result]:
     for name in (n for n in NETWORKS if re.search(only, n) and "no norms" not in n):
         network = NETWORKS[name]
         apply = functools.partial(network.module(False).apply, network.variables())
-        yield _raced(name, {"jops": jops.freeze(apply), "stock": apply}, network.inputs(1))
+        yield _raced(
+            name,
+            {"jops": jops.freeze(apply), "stock": apply},
+            network.inputs(1),
+            any_size=False,
+        )

@@ -56,7 +56,8 @@ def channels_first_layers() -> Iterator[Result]:
             k: timing.compiled(training_step(f), channels_first(dy), *operands)
             for k, f in functions.items()
         }
-        contenders |= _as_torch_orders(layers.torch_contenders(layer.torch, last, dy))
+        label, plain = next(iter(layers.torch_contenders(layer.torch, last, dy).items()))
+        contenders |= _as_torch_orders({label: plain})
         yield raced(f"channels first, {layer.name}", "training", contenders)
 
 

@@ -113,14 +113,20 @@ class Kernel:
         assert self._inputs + len(part.outputs) < runtime.MOST_OPERANDS
         workers, checked = min(self.workers, max(part.items)), machine.current().checked
         shared, scratch = self._bytes["shared"], self._bytes["scratch"]
+        size = shared + workers * scratch + runtime.ALIGNMENT
+        results = (*part.outputs, jax.ShapeDtypeStruct((size // 4,), np.float32))
+        sizes = ", ".join(f"i64 {each.size * each.dtype.itemsize}" for each in results)
+        part.module.define(f"@sizes = internal constant [{len(results)} x i64] [{sizes}]")
         fields = [f"i64 {n}" for n in (workers, shared, scratch)]
-        fields += ["ptr @fault" if checked else "ptr null", f"i64 {len(part.items)}"]
+        fields += [
+            "ptr @fault" if checked else "ptr null",
+            "ptr @sizes",
+            f"i64 {len(part.items)}",
+        ]
         fields += [f for i, n in enumerate(part.items) for f in (f"ptr @phase{i}", f"i64 {n}")]
         types = ", ".join(field.split()[0] for field in fields)
         part.module.define(f"@program = internal constant {{{types}}} {{{', '.join(fields)}}}")
         part.module.define(_CALL_RUNTIME + _CHECK_ADDRESS * checked)
-        size = shared + workers * scratch + runtime.ALIGNMENT
-        results = (*part.outputs, jax.ShapeDtypeStruct((size // 4,), np.float32))
         return Program(part.name, str(part.module), results, frozenset(part.used))
 
 

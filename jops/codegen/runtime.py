@@ -30,11 +30,14 @@ Phase = ffi.structure("Phase", body=c_int64, items=c_int64)
 """`body(buffers, scratch, item)`."""
 Program = ffi.structure(
     "Program",
-    **dict.fromkeys(("workers", "shared_bytes", "scratch_bytes", "fault", "count"), c_int64),
+    **dict.fromkeys(
+        ("workers", "shared_bytes", "scratch_bytes", "fault", "sizes", "count"), c_int64
+    ),
     phases=Phase * 0,
 )
 """A kernel's last result holds its shared memory, and then each worker's scratch.
 
+`sizes` is the address of the bytes in each result.
 `fault` is zero, or the address of a flag that a checked kernel sets.
 """
 # Each has a cache line to itself, on processors whose lines are 128 bytes too.
@@ -52,6 +55,7 @@ _Job = ffi.structure(
 
 _INVITATIONS_PER_THREAD = 3
 _SPINS_BEFORE_YIELDING = 2000
+_HUGE_PAGE, _MADV_HUGEPAGE = 2**21, 14
 _FAULT = b"A jops kernel reached outside an array.\0"
 
 
@@ -119,6 +123,8 @@ def _run(frame: Record, program: Record, machine: Machine) -> None:
     job.helpers.set(helpers)
     job.references.set(1)
     job.scratch.set(_read_buffers(frame, job.buffers) + program.shared_bytes.get())
+    if "linux" in machine.triple:
+        _ask_for_huge_pages(frame, program, job.buffers)
 
     items = _work(job, machine)
     _wait(lambda: job.finished.count.acquire() < items, machine)
@@ -145,6 +151,20 @@ def _read_buffers(frame: Record, buffers: Record) -> Value:
     workspace = buffers[MOST_OPERANDS + frame.rets.size.get() - 1].get()
     buffers[SHARED].set((workspace + (ALIGNMENT - 1)) & -ALIGNMENT)
     return buffers[SHARED].get()
+
+
+def _ask_for_huge_pages(frame: Record, program: Record, buffers: Record) -> None:
+    """XLA maps a step's memory anew in each call, and small pages take longer to fault in
+    than most kernels take to fill them. NumPy gives its large arrays the same advice.
+    """
+    for i in loop(frame.rets.size.get()):
+        start, size = (
+            buffers[MOST_OPERANDS + i].get(),
+            program.sizes.follow(_Addresses)[i].get(),
+        )
+        for _ in when(size >= _HUGE_PAGE // 2):
+            first, end = start & -_HUGE_PAGE, (start + size + (_HUGE_PAGE - 1)) & -_HUGE_PAGE
+            call(INT32, "madvise", first, end - first, f"i32 {_MADV_HUGEPAGE}")
 
 
 def _invite(job: Record) -> None:

@@ -2,9 +2,7 @@
 
 import dataclasses
 import functools
-import itertools
 import math
-from collections.abc import Sequence
 from typing import Any, SupportsIndex
 
 import jax
@@ -14,23 +12,20 @@ from jax import ShapeDtypeStruct, lax
 from jax.lax import PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
-from jops.lowerings import cells
 from jops.lowerings.conv.epilogue import Operands, with_bias
 from jops.ops import conv_plan
-from jops.ops.arrange import cuts_along, from_canonical, to_canonical, transpose_for
+from jops.ops.arrange import cuts_along, from_canonical, to_canonical, transpose_for, unpack
 from jops.ops.dispatch import Plan, dispatch
-from jops.primitives.sampling import sample
+from jops.primitives.sampling import deform_p
 from jops.shapes import dtypes
 from jops.shapes.arguments import PerAxis
 from jops.shapes.conv_call import ConvCall
 from jops.shapes.errors import ShapeError
+from jops.shapes.formula import SUM
 from jops.shapes.geometry import ConvGeometry, ConvPass
 from jops.shapes.padding import Padding
 from jops.shapes.sizes import check_indexable
 from jops.shapes.window import Window
-
-# It is outside any array, and still leaves room in an int32.
-_FARTHEST = 2.0**30
 
 
 def deform_conv(
@@ -106,36 +101,49 @@ def _plan(
     call = conv_plan.parse(op, x.update(dtype=dtypes.float_dtype(x.dtype)), w, bias, **options)
     g, frame, transpose = call.geometry, call.frame, transpose_for(None)
     groups, taps = _offset_groups(call, offsets, mask), math.prod(g.taps)
-    pointwise = dataclasses.replace(g, sizes=g.out_sizes, windows=(Window(1),) * g.rank)
-    real = jnp.finfo(g.sum_dtype).dtype
+    real, together = jnp.finfo(g.sum_dtype).dtype, _taps_together(g, groups)
+    pointwise = dataclasses.replace(
+        g,
+        sizes=g.out_sizes,
+        windows=(Window(1),) * g.rank,
+        in_channels=together * g.in_channels,
+    )
+    steps = taps // together
 
-    def by_tap(array: jax.Array, parts: int) -> jax.Array:
-        """`(taps, parts, N, *out, groups)`."""
-        array = to_canonical(array, frame.layout, frame).astype(real)
-        array = array.reshape(*array.shape[:-1], groups, taps, parts)
-        return jnp.moveaxis(array, (-2, -1), (0, 1))
+    def by_step(array: jax.Array, parts: int) -> jax.Array:
+        """`(steps, parts, N, taps of a step, groups, *out)`."""
+        order = (*frame.layout.batch, "C", *frame.layout.spatial)
+        array = (
+            unpack(array, frame.layout, order, transpose)
+            .astype(real)
+            .reshape(g.batch, groups, steps, together, parts, *g.out_sizes)
+        )
+        return jnp.moveaxis(array, (2, 4, 3), (0, 1, 3))
 
     def run(x: Any, w: Any, offsets: Any, bias: Any, mask: Any) -> jax.Array:
         x = to_canonical(x, frame.layout, frame, transpose).astype(g.sum_dtype)
-        rows = x.reshape(g.batch, math.prod(g.sizes) * groups, g.in_channels // groups)
-        weights = conv_plan.canonical_kernel(w, call).reshape(taps, *pointwise.shape("w"))
-        places = np.array(list(np.ndindex(*g.taps)), np.int32)
+        weights = conv_plan.canonical_kernel(w, call).reshape(steps, *pointwise.shape("w"))
+        places = np.array(list(np.ndindex(*g.taps)), np.int32).reshape(steps, together, g.rank)
 
         # The samples of one tap are as large as `x`, so those of all taps are never stored.
         @functools.partial(jax.checkpoint, prevent_cse=False)
-        def product(tap: jax.Array, kernel: jax.Array, moves: jax.Array, factors: Any) -> Any:
-            read = sample(rows, *_corners(g, tap, moves, factors)).reshape(pointwise.shape("x"))
-            operands = Operands(read, kernel)
-            return conv_plan.bind(ConvPass.FORWARD, operands, pointwise, g.sum_dtype, None)
+        def added(total: jax.Array, kernel: jax.Array, *points: jax.Array) -> jax.Array:
+            operands = Operands(deform_p.bind(x, *points, geometry=g)[0], kernel)
+            product = functools.partial(
+                conv_plan.bind,
+                ConvPass.FORWARD,
+                geometry=pointwise,
+                out_dtype=g.sum_dtype,
+                implementation=None,
+            )
+            if conv_plan.can_fuse(g):
+                return product(operands._replace(extras=[total]), formula=SUM)
+            return total + product(operands)
 
-        each = (
-            places,
-            weights,
-            by_tap(offsets, g.rank),
-            None if mask is None else by_tap(mask, 1),
-        )
+        factors = [] if mask is None else [by_step(mask, 1)[:, 0]]
+        each = (weights, places, by_step(offsets, g.rank), *factors)
         start = with_bias(lax.full_like(x, 0, shape=g.shape("y")), bias)
-        y, _ = lax.scan(lambda total, tap: (total + product(*tap), None), start, each)
+        y, _ = lax.scan(lambda total, step: (added(total, *step), None), start, each)
         return from_canonical(y.astype(call.out_dtype), frame, transpose)
 
     batched = dict.fromkeys((0, 2, 4), frame.layout)
@@ -143,25 +151,10 @@ def _plan(
     return dataclasses.replace(conv_plan.conv_plan(call, run), cuts=cuts)
 
 
-def _corners(
-    g: ConvGeometry, tap: jax.Array, moves: jax.Array, factors: Any
-) -> Sequence[jax.Array]:
-    """The table of one tap: for each output and offset group, the rows around its point."""
-    groups, sides = moves.shape[-1], []
-    for axis, (window, n) in enumerate(zip(g.windows, g.sizes, strict=True)):
-        move = jnp.clip(moves[axis], -_FARTHEST, _FARTHEST)
-        whole = jnp.floor(move)
-        outputs = cells.along(cells.count_to(g.out_sizes[axis]), axis + 1, move.ndim)
-        start = (
-            outputs * window.stride + tap[axis] * window.dilation - cells.as_index(window.low)
-        )
-        first, part = start + jnp.nan_to_num(whole).astype(np.int32), move - whole
-        sides.append([(cells.within(n, first), 1 - part), (cells.within(n, first + 1), part)])
-    rows, shares = [], []
-    for corner in itertools.product(*sides):
-        indices, parts = zip(*corner, strict=True)
-        row = cells.flat_index(indices, g.sizes) * groups + np.arange(groups, dtype=np.int32)
-        rows.append(jnp.where(cells.missing(indices), -1, row))
-        shares.append(math.prod(parts) * (1 if factors is None else factors[0]))
-    shape = (g.batch, math.prod(g.out_sizes) * groups, len(rows))
-    return [jnp.stack(each, -1).reshape(shape) for each in (rows, shares)]
+def _taps_together(g: ConvGeometry, groups: int) -> int:
+    """As many as keep their samples within the size of the operands and the result."""
+    taps = math.prod(g.taps)
+    room = g.in_channels + g.out_channels + g.rank * taps * groups
+    # The channels of a group would not lie together.
+    most = 1 if g.groups > 1 else min(room // g.in_channels, taps)
+    return max(n for n in range(1, most + 1) if taps % n == 0)

@@ -17,13 +17,12 @@ from jops.primitives import chain, fused, origins
 from jops.primitives.base import define_batching, is_staged
 from jops.primitives.origins import OfConvolution, OfFormula
 from jops.shapes import derivatives
-from jops.shapes.formula import Formula, Step, Tape
+from jops.shapes.formula import IDENTITY, SUM, Formula, Tape
 from jops.shapes.layout import Shape
 
 # Storing a cotangent and reading it back costs as much as reading two arrays.
 _MOST_WHOLE_OPERANDS = 2
 _MOST_OPERANDS = 20
-_SUM = Formula(2, (Step("add", (0, 1)),), (2,))
 
 
 def _merged(formula: Formula, grid: Shape, operands: Sequence[Any]) -> OfFormula:
@@ -37,9 +36,7 @@ def _merged(formula: Formula, grid: Shape, operands: Sequence[Any]) -> OfFormula
             isinstance(origin, OfFormula) and x.shape == grid and len(origin.operands) <= room
         )
         parts.append(
-            origin
-            if fits and isinstance(origin, OfFormula)
-            else OfFormula(Formula(1, (), (0,)), [x])
+            origin if fits and isinstance(origin, OfFormula) else OfFormula(IDENTITY, [x])
         )
         room -= len(parts[-1].operands) - 1
     leaves = {id(x): x for part in parts for x in part.operands}
@@ -129,7 +126,7 @@ def _transpose_fork(cotangents: Any, x: Any) -> list[Any]:
     given = [each for each in cotangents if not isinstance(each, ad.Zero)]
     if len(given) < 2:
         return given or [None]
-    return _bind(_SUM, x.aval.shape, [(x.aval.shape, x.aval.dtype)], given)
+    return _bind(SUM, x.aval.shape, [(x.aval.shape, x.aval.dtype)], given)
 
 
 fork_p = Primitive("jops_fork")

@@ -15,6 +15,7 @@ from jax.interpreters import ad, batching, mlir, partial_eval, xla
 from jax.sharding import PartitionSpec
 
 from jops.lowerings.target import Target
+from jops.primitives.assertions import with_room_for_windows
 from jops.shapes.layout import Shape
 from jops.shapes.sizes import are_static
 
@@ -62,6 +63,8 @@ def define(
         def lowered(*arrays: jax.Array) -> list[jax.Array]:
             target = Target.of_rule(platform, ctx)
             with standard_promotion(), target.as_current():
+                if "geometry" in params and not are_static(*params["geometry"].sizes):
+                    arrays = (with_room_for_windows(arrays[0], params["geometry"]), *arrays[1:])
                 outputs = lower(*arrays, target=target, **params)
             # JAX does not check this, and a wrong shape gives wrong numbers.
             for out, declared in zip(outputs, ctx.avals_out, strict=True):

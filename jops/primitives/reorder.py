@@ -1,8 +1,7 @@
-"""A transposition of axes that, in a training step, XLA runs as a step of its own.
+"""A transposition of axes that, in a training step, is a step of its own.
 
 In a forward pass, the transpositions around channels-first layers cancel. In a training
-step they do not, and XLA fuses each into a loop that reads memory across its grain. Alone,
-it goes to a routine that is several times faster.
+step they do not, and XLA would fuse each into a loop that reads memory across its grain.
 """
 
 import functools
@@ -13,6 +12,7 @@ import numpy as np
 from jax.core import ShapedArray
 from jax.interpreters import ad
 
+from jops.lowerings import transposition
 from jops.lowerings.target import Target
 from jops.primitives.base import Result, define, define_batching
 from jops.shapes.layout import Shape
@@ -22,44 +22,34 @@ def inverse(permutation: Shape) -> Shape:
     return tuple(np.argsort(permutation).tolist())
 
 
-def _results(x: ShapedArray, *, permutation: Shape, pin_layout: bool) -> list[Result]:
+def _results(x: ShapedArray, *, permutation: Shape, is_alone: bool) -> list[Result]:
     return [(tuple(x.shape[axis] for axis in permutation), x.dtype)]
 
 
 def _lower(
-    x: jax.Array, *, target: Target, permutation: Shape, pin_layout: bool
+    x: jax.Array, *, target: Target, permutation: Shape, is_alone: bool
 ) -> list[jax.Array]:
-    # A constraint cannot be exported, and older partitioners gather its operand.
-    if not pin_layout or target.refusal_of_native_code:
-        return [x.transpose(permutation)]
-    # Imported here, so that only this path breaks if JAX moves it.
-    from jax.experimental.layout import Layout, with_layout_constraint
-
-    row_major = Layout(tuple(range(x.ndim)))
-    moved = with_layout_constraint(x, row_major).transpose(permutation)
-    return [with_layout_constraint(moved, row_major)]
+    return [transposition.run(x, permutation, target, is_alone)]
 
 
-def _jvp(
-    primals: Any, tangents: Any, *, permutation: Shape, pin_layout: bool
-) -> tuple[Any, Any]:
+def _jvp(primals: Any, tangents: Any, *, permutation: Shape, is_alone: bool) -> tuple[Any, Any]:
     (x,), (tangent,) = primals, tangents
-    bind = functools.partial(_primitive.bind, permutation=permutation, pin_layout=True)
+    bind = functools.partial(_primitive.bind, permutation=permutation, is_alone=True)
     return bind(x), bind(ad.instantiate_zeros(tangent))
 
 
-def _transpose(cotangent: Any, _: Any, *, permutation: Shape, pin_layout: bool) -> list[Any]:
+def _transpose(cotangent: Any, _: Any, *, permutation: Shape, is_alone: bool) -> list[Any]:
     if isinstance(cotangent, ad.Zero):
         return [None]
-    return [_primitive.bind(cotangent, permutation=inverse(permutation), pin_layout=pin_layout)]
+    return [_primitive.bind(cotangent, permutation=inverse(permutation), is_alone=is_alone)]
 
 
 def _batch(
-    operands: Any, mapped: Any, *, permutation: Shape, pin_layout: bool
+    operands: Any, mapped: Any, *, permutation: Shape, is_alone: bool
 ) -> tuple[jax.Array, int]:
     (x,), (at,) = operands, mapped
     shifted = (at, *(axis + (axis >= at) for axis in permutation))
-    return _primitive.bind(x, permutation=shifted, pin_layout=pin_layout), 0
+    return _primitive.bind(x, permutation=shifted, is_alone=is_alone), 0
 
 
 _primitive = define("reorder", _results, _lower)
@@ -73,4 +63,4 @@ def reorder(x: jax.Array, permutation: Shape) -> jax.Array:
     # The primitive has no rule for explicit sharding.
     if moves_rows or jax.typeof(x).sharding.mesh.explicit_axes:
         return x.transpose(permutation)
-    return _primitive.bind(x, permutation=permutation, pin_layout=False)
+    return _primitive.bind(x, permutation=permutation, is_alone=False)

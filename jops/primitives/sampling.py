@@ -1,4 +1,4 @@
-"""Reading cells by a table: a fixed one, whose adjoint is another, or one that is computed."""
+"""Reading cells by a fixed table, whose adjoint is another table, or at computed points."""
 
 from typing import Any
 
@@ -6,10 +6,11 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import ad
 
-from jops.lowerings import sampling
+from jops.lowerings import deform, sampling
 from jops.lowerings.target import Target
 from jops.primitives.base import Result, define, define_as, define_batching
 from jops.shapes.dtypes import is_inexact
+from jops.shapes.geometry import ConvGeometry
 from jops.shapes.resampling import Resampling, adjoint
 
 
@@ -28,9 +29,9 @@ def _lower(x: jax.Array, *, target: Target, **params: Any) -> list[jax.Array]:
     resampling, axis = params["resampling"], params["axis"]
     table = resampling.table()
     if not params["transposed"]:
-        return [sampling.run(x, table, axis, target)]
+        return [sampling.along_axis(x, table, axis, target)]
     if not isinstance(table[0], jax.Array) and (readers := adjoint(table, resampling.size)):
-        return [sampling.run(x, readers, axis, target)]
+        return [sampling.along_axis(x, readers, axis, target)]
     ((shape, dtype),), (cells, weights) = _results(x, **params), table
     total = jnp.zeros(
         shape, jnp.promote_types(dtype, jnp.float32) if is_inexact(dtype) else dtype
@@ -56,15 +57,9 @@ ad.deflinear2(resample_p, _transpose)
 define_batching(resample_p, _batch)
 
 
-def sample(x: jax.Array, cells: jax.Array, weights: jax.Array) -> jax.Array:
-    """`(N, cells, C) -> (N, count, C)` by an `(N, count, taps)` table for each example."""
-    return sample_p.bind(x, cells, weights)[0]
+def _deformed(x: Any, places: Any, *_: Any, geometry: ConvGeometry) -> list[Result]:
+    return [((*geometry.shape("y")[:-1], places.shape[0] * geometry.in_channels), x.dtype)]
 
 
-sample_p = define(
-    "sample",
-    lambda x, cells, _: [((*cells.shape[:2], x.shape[2]), x.dtype)],
-    lambda x, *table, target: [sampling.run(x, table, 1, target)],
-    multiple_results=True,
-)
-define_as(sample_p, lambda x, *table: [sampling.in_jax(x, table, 1)])
+deform_p = define("deform", _deformed, deform.run, multiple_results=True)
+define_as(deform_p, deform.in_jax)

@@ -61,6 +61,7 @@ class Formula:
 
 
 IDENTITY = Formula(1, (), (0,))
+SUM = Formula(2, (Step("add", (0, 1)),), (2,))
 
 
 class Tape:

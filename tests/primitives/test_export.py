@@ -4,6 +4,7 @@ import functools
 import re
 import subprocess
 import sys
+import traceback
 
 import jax
 import jax.numpy as jnp
@@ -159,3 +160,16 @@ def test_a_large_depthwise_window_with_a_symbolic_batch(rng):
     specs = export.symbolic_args_specs((x, w), ("b, ...", "..."))
     exported = export.export(jax.jit(functools.partial(jops.conv, **options)))(*specs)
     oracle.assert_close(exported.call(x, w), oracle.conv(x, w, **options))
+
+
+@pytest.mark.parametrize("name", ["conv", "depthwise", "lp", "chain"])
+def test_an_input_smaller_than_the_window_is_refused(name):
+    w, spec = (
+        np.ones((3, 2, 4, 4), "f"),
+        jax.ShapeDtypeStruct(export.symbolic_shape("b, h, w, 4"), np.float32),
+    )
+    exported = export.export(jax.jit(OPS[name]))(spec, w)
+    with pytest.raises(ValueError, match="refining shapes") as error:
+        export.deserialize(exported.serialize()).call(np.ones((1, 1, 9, 4), "f"), w)
+    shown = "".join(traceback.format_exception(error.value))
+    assert re.search(r"window spans [23] cells along axis H, but there are \d", shown)

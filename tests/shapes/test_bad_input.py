@@ -105,7 +105,9 @@ def test_a_result_or_a_clear_error(name, data):
             v.size == 0 if isinstance(v, np.ndarray) else "[]" in repr(v)
             for v in changes.values()
         )
-        assert given_empty or all(np.size(leaf) for leaf in jax.tree.leaves(results))
+        # The state of a stream may be empty.
+        arrays = jax.tree.leaves(results)[: 1 if "stream" in name else None]
+        assert given_empty or all(map(np.size, arrays))
 
 
 @pytest.mark.parametrize("name", PROGRAMS)

@@ -44,11 +44,20 @@ def _passes(g: PoolGeometry) -> list[PoolGeometry]:
     ]
     if not _at_most(g.taps, _MOST_TAPS_IN_ONE_PASS):
         return thin
-    return min([g], thin, key=_reads) if are_static(*g.sizes) else [g]
+    return min([g], thin, key=_reads)
 
 
-def _reads(passes: Sequence[PoolGeometry]) -> int:
-    return sum(math.prod(g.out_sizes) * (math.prod(g.taps) + _READS_PER_STORE) for g in passes)
+def _reads(passes: Sequence[PoolGeometry]) -> float:
+    """For each cell of the input."""
+    outputs, total = 1.0, 0.0
+    for g in passes:
+        for window, n in zip(g.windows, g.sizes, strict=True):
+            is_fixed = are_static(n, window.output_size(n))
+            outputs *= (
+                window.output_size(n) / n if is_fixed else 1 / getattr(window, "stride", 1)
+            )
+        total += outputs * (math.prod(g.taps) + _READS_PER_STORE)
+    return total
 
 
 def _readers(g: PoolGeometry, slots: Sequence[Index]) -> list[Index]:
