@@ -223,6 +223,17 @@ class View:
         """The first element in every lane."""
         return splat(self.get(), machine.current().lanes)
 
+    def prefetch(self) -> None:
+        """Starts to bring the first element into the cache."""
+        call(
+            "void",
+            "llvm.prefetch.p0",
+            f"ptr {self._advanced(self._offset)}",
+            "i32 0",
+            "i32 3",
+            "i32 1",
+        )
+
     def _mask(self, lanes: int) -> tuple[Index, Value | None]:
         (count,), (stride,) = self.shape, self.strides
         assert stride == 1 or (isinstance(count, int) and count == 1)

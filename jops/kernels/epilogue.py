@@ -1,6 +1,7 @@
 """What a convolution's kernel is given, and what happens to a sum before it is stored."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -12,6 +13,8 @@ from jops.codegen.views import View
 from jops.kernels import formulas
 from jops.shapes.formula import IDENTITY, Formula
 from jops.shapes.layout import Shape
+
+_TOGETHER = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,18 +81,36 @@ class Epilogue:
         bias = self.bias and self.bias.narrow(0, start, count)
         return dataclasses.replace(self, bias=bias, extras=tuple(extras))
 
+    @property
+    def has_whole_extras(self) -> bool:
+        return any(x.ndim > 1 for x in self.extras)
+
+    def prefetch(self, rows: Sequence[View]) -> None:
+        """What `store` will load. It could not otherwise overlap the products before it."""
+        for row, extra in itertools.product(rows, (x for x in self.extras if x.ndim > 1)):
+            for each in row.within(extra).vectors():
+                each.prefetch()
+
     def store(self, sums: Sequence[Sequence[Value]], rows: Sequence[View]) -> None:
         """Each row of the first result gets one list of vectors. A row may be stored twice."""
-        for i, column in enumerate(zip(*sums, strict=True)):
-            bias = self.bias.vectors()[i].load() if self.bias else 0
-            fixed = [x.vectors()[i].load() if x.ndim == 1 else None for x in self.extras]
-            for vector, row in zip(column, rows, strict=True):
-                place, each = row.vectors()[i], zip(self.extras, fixed, strict=True)
-                extras = [
-                    row.within(x).vectors()[i].load() if v is None else v for x, v in each
-                ]
-                total = vector.astype(self.signature.sums) + bias
-                first, *others = formulas.evaluate(self.signature.formula, [total, *extras])
-                place.store(first)
-                for result, value in zip(self.results[1:], others, strict=True):
-                    row.within(result).vectors()[i].store(value)
+        places = [
+            (v, row, i)
+            for each, row in zip(sums, rows, strict=True)
+            for i, v in enumerate(each)
+        ]
+        for start in range(0, len(places), _TOGETHER):
+            # LLVM moves no load above a store, so the loads of a few vectors come first.
+            some = places[start : start + _TOGETHER]
+            inputs = [self._inputs(*each) for each in some]
+            results = [formulas.evaluate(self.signature.formula, each) for each in inputs]
+            for (_, row, i), values in zip(some, results, strict=True):
+                targets = (row, *map(row.within, self.results[1:]))
+                for target, value in zip(targets, values, strict=True):
+                    target.vectors()[i].store(value)
+
+    def _inputs(self, vector: Value, row: View, i: int) -> list[Value]:
+        total = vector.astype(self.signature.sums) + (
+            self.bias.vectors()[i].load() if self.bias else 0
+        )
+        extras = (x if x.ndim == 1 else row.within(x) for x in self.extras)
+        return [total, *(x.vectors()[i].load() for x in extras)]

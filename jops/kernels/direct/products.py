@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from jops.codegen import machine
-from jops.codegen.control import apart, grid, loop, unravel
+from jops.codegen.control import apart, grid, loop, unravel, when
 from jops.codegen.kernel import Kernel
 from jops.codegen.values import FLOAT, INT32, Index, equal, lane_sums, maximum, minimum, select
 from jops.codegen.views import View
@@ -215,6 +215,8 @@ class Products:
             # The rows of a last tile that are not needed repeat the last pixel.
             rows = [minimum(first + i, pixels - 1) if i else first for i in range(b.rows)]
             operands = [runs[row] for row in rows], packed, width
+            for _ in when(epilogue.has_whole_extras and is_last):
+                epilogue.prefetch([target[row] for row in rows])
             sums = (
                 inner_products(*operands)
                 if b.along_depth
