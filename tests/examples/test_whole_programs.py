@@ -1,5 +1,6 @@
 """The main example and the notebooks. Run them with `pytest -m whole_programs -n 0`."""
 
+import os
 import pathlib
 import re
 import subprocess
@@ -9,7 +10,7 @@ import pytest
 
 pytestmark = pytest.mark.whole_programs
 ROOT = pathlib.Path(__file__).parents[2]
-SECONDS = 120
+SECONDS = 300
 
 
 def test_segment_brain(tmp_path):
@@ -20,6 +21,18 @@ def test_segment_brain(tmp_path):
     score, baseline = map(float, re.search(line, run.stdout).groups())
     assert score >= 0.93 > baseline
     assert {path.name for path in tmp_path.iterdir()} == {"brain.png", "brain.jaxexport"}
+
+
+def test_port_from_torch(tmp_path):
+    command = [sys.executable, "-m", "examples.port_from_torch"]
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    run = subprocess.run(
+        command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=SECONDS
+    )
+    assert run.returncode == 0, run.stderr
+    classes = re.findall(r"ImageNet class (\d+)", run.stdout)
+    assert len(classes) == 4
+    assert all(281 <= int(each) <= 285 for each in classes)  # ImageNet's domestic cats.
 
 
 @pytest.mark.parametrize(

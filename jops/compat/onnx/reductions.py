@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jops.compat.onnx.values import Known, as_tuple, axis_of, namespace, widened
+from jops.ops.conv import conv
 from jops.shapes.dtypes import is_inexact, lowest
 
 
@@ -58,6 +59,16 @@ def _top_k(x: Any, k: Known, *, axis: int = -1, largest: int = 1, sorted: int = 
     return jnp.take_along_axis(x, indices, axis), indices
 
 
+def _mat_mul(a: Any, b: Any) -> Any:
+    """On a CPU a matrix of weights is a 1x1 layer, which is packed once and fused."""
+    is_layer = (
+        a.ndim > 1 and b.ndim == 2 and a.shape[-1] == b.shape[0] and a.size != 0 != b.size
+    )
+    if is_layer and a.dtype == b.dtype == np.float32 and jax.default_backend() == "cpu":
+        return conv(a, b.reshape(*[1] * max(a.ndim - 2, 1), *b.shape))
+    return jnp.matmul(a, b)
+
+
 def _gemm(
     a: Any,
     b: Any,
@@ -68,7 +79,7 @@ def _gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Any:
-    y = jnp.matmul(a.mT if transA else a, b.mT if transB else b)
+    y = _mat_mul(a.mT if transA else a, b.mT if transB else b)
     y = y if alpha == 1 else alpha * y
     return (y if c is None else y + (c if beta == 1 else beta * c)).astype(a.dtype)
 
@@ -90,7 +101,7 @@ OTHERS: dict[str, Callable[..., Any]] = {
     "ArgMin": _position(jnp.argmin),
     "CumSum": _cum_sum,
     "TopK": _top_k,
-    "MatMul": lambda a, b: jnp.matmul(a, b),
+    "MatMul": _mat_mul,
     "Gemm": _gemm,
     "Einsum": lambda *arrays, equation: jnp.einsum(equation.replace(" ", ""), *arrays),
 }
