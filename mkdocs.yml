@@ -3,13 +3,16 @@ theme: readthedocs
 nav:
   - index.md
   - layouts.md
-  - api.md
-  - porting.md
   - flax.md
+  - resampling.md
+  - shipping.md
+  - porting.md
   - quantization.md
   - sharding.md
+  - api.md
   - performance.md
   - architecture.md
+  - contributing.md
 plugins:
   - search
   - mkdocstrings:

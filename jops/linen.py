@@ -13,7 +13,7 @@ import jax
 from jops.layers import conv
 from jops.layers.extra import needs_flax
 from jops.layers.pool import avg_pool, max_pool, min_pool
-from jops.ops.activations import Activation
+from jops.ops.activations import Activation, as_function
 from jops.shapes.arguments import PerAxis
 from jops.shapes.margins import PaddingMode
 
@@ -52,13 +52,11 @@ def _check_stored(layer: Any, inputs: jax.Array, features: Callable[[int, int], 
         conv.check_input(layer, inputs, features(rows, columns))
 
 
-def _convolve(
-    layer: Any, inputs: jax.Array, features: int, groups: int, **fused: Any
-) -> jax.Array:
+def _convolve(layer: Any, inputs: jax.Array, features: int, groups: int, **further: Any) -> Any:
     _check_stored(layer, inputs, lambda rows, _: rows * groups)
     channels = conv.channel_shape(conv.input_features(layer, inputs), features, groups)
     return conv.convolve(
-        layer, inputs, *_parameters(layer, channels, features), groups, **fused
+        layer, inputs, *_parameters(layer, channels, features), groups, **further
     )
 
 
@@ -95,7 +93,20 @@ class Conv(linen.Conv):
         if _has_hook(self):
             conv.refuse_padding_mode(self)
             return conv.channels_last(self, inputs, super().__call__)
-        return _convolve(self, inputs, self.features, self.feature_group_count)
+        return _convolve(self, inputs, *self._sizes(inputs))
+
+    @linen.compact
+    def stream(self, inputs: jax.Array, state: jax.Array | None = None) -> conv.Chunk:
+        """One chunk of a causal layer's result, and the next state. See `jops.stream_conv`."""
+        if _has_hook(self):
+            raise TypeError("A layer with a `conv_general_dilated` of its own cannot stream.")
+        y, following = _convolve(self, inputs, *self._sizes(inputs), state=state)
+        return as_function(getattr(self, "activation", None))(y), following
+
+    @linen.nowrap
+    def _sizes(self, inputs: jax.Array) -> tuple[int, int]:
+        """The features and the groups."""
+        return self.features, self.feature_group_count
 
 
 class DepthwiseConv(Conv):  # type: ignore[misc]
@@ -111,10 +122,14 @@ class DepthwiseConv(Conv):  # type: ignore[misc]
     @linen.compact
     def __call__(self, inputs: jax.Array) -> jax.Array:
         _refuse_hook(self)
+        return _convolve(self, inputs, *self._sizes(inputs))
+
+    @linen.nowrap
+    def _sizes(self, inputs: jax.Array) -> tuple[int, int]:
         channels = conv.input_features(self, inputs)
         multiplier = conv.count(self.multiplier, "multiplier")
         _check_stored(self, inputs, lambda _, columns: columns // multiplier)
-        return _convolve(self, inputs, channels * multiplier, channels)
+        return channels * multiplier, channels
 
 
 class FusedConv(Conv):
@@ -148,6 +163,15 @@ class ConvTranspose(linen.ConvTranspose):
 
     @linen.compact
     def __call__(self, inputs: jax.Array) -> jax.Array:
+        return self._convolve(inputs)
+
+    @linen.compact
+    def stream(self, inputs: jax.Array, state: jax.Array | None = None) -> conv.Chunk:
+        """As `Conv.stream`. See `jops.stream_conv_transpose`."""
+        return self._convolve(inputs, state=state)
+
+    @linen.nowrap
+    def _convolve(self, inputs: jax.Array, **further: Any) -> Any:
         groups = self.feature_group_count
         swapped = conv.is_swapped(self.transpose_kernel, self.convention)
         _check_stored(self, inputs, lambda rows, columns: columns if swapped else rows * groups)
@@ -155,5 +179,5 @@ class ConvTranspose(linen.ConvTranspose):
             conv.input_features(self, inputs), self.features, groups, swapped
         )
         return conv.convolve_transposed(
-            self, inputs, *_parameters(self, channels, self.features)
+            self, inputs, *_parameters(self, channels, self.features), **further
         )

@@ -38,8 +38,6 @@ __all__ = [
     "min_pool",
 ]
 
-Chunk = tuple[jax.Array, jax.Array]
-
 _LECUN_NORMAL = nnx.initializers.lecun_normal()
 _PER_AXIS = ("strides", "padding", "input_dilation", "kernel_dilation", "output_padding")
 
@@ -116,7 +114,7 @@ class Conv(nnx.Conv):
             out_sharding=out_sharding,
         )
 
-    def stream(self, inputs: jax.Array, state: jax.Array | None = None) -> Chunk:
+    def stream(self, inputs: jax.Array, state: jax.Array | None = None) -> conv.Chunk:
         """One chunk of a causal layer's result, and the next state. See `jops.stream_conv`."""
         if self.conv_general_dilated is not lax.conv_general_dilated:
             raise TypeError("A layer with a `conv_general_dilated` of its own cannot stream.")
@@ -212,7 +210,7 @@ class FusedConv(Conv):
             out_sharding=out_sharding,
         )
 
-    def stream(self, inputs: jax.Array, state: jax.Array | None = None) -> Chunk:
+    def stream(self, inputs: jax.Array, state: jax.Array | None = None) -> conv.Chunk:
         """As `Conv.stream`, with the activation."""
         y, state = super().stream(inputs, state)
         return as_function(self.activation)(y), state
@@ -289,6 +287,6 @@ class ConvTranspose(nnx.ConvTranspose):
     def __call__(self, inputs: jax.Array) -> jax.Array:
         return conv.convolve_transposed(self, inputs, *_parameters(self))
 
-    def stream(self, inputs: jax.Array, state: jax.Array | None = None) -> Chunk:
+    def stream(self, inputs: jax.Array, state: jax.Array | None = None) -> conv.Chunk:
         """As `Conv.stream`. See `jops.stream_conv_transpose`."""
         return conv.convolve_transposed(self, inputs, *_parameters(self), state=state)

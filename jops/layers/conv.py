@@ -40,6 +40,8 @@ from jops.shapes.sizes import ceil_div
 from jops.shapes.window import Window
 
 R = TypeVar("R")
+Chunk = tuple[jax.Array, jax.Array]
+"""A piece of a stream's result, and the next state."""
 
 _LAYER_NAMES: dict[str, Any] = {
     "x": "inputs",

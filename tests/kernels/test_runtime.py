@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import os
 import pathlib
+import re
 import shutil
 import subprocess
 import sys
@@ -18,10 +19,13 @@ import pytest
 
 import jops
 from jops.codegen import compiler, ffi, machine, runtime
-from jops.kernels import channelwise, direct, winograd
+from jops.codegen.storage import BFLOAT, UINT8
+from jops.codegen.values import HALF, INT8, INT32
+from jops.kernels import chain, channelwise, deform, direct, sampling, transposition, winograd
 from jops.kernels.epilogue import Signature
 from jops.kernels.pools import gather, scatter, separable
 from jops.kernels.walk import Walk
+from jops.shapes.formula import Tape
 from jops.shapes.geometry import PoolGeometry
 from jops.shapes.window import Window
 from tests import oracle
@@ -212,6 +216,28 @@ AVX2 = machine.Machine(
 )
 
 
+def every_step():
+    tape, y = Tape(1), 0
+    for op in ("exp", "expm1", "logistic", "tanh", "erf", "erfc", "round", "relu6"):
+        y = tape("max", tape(op, y), 0)
+    return tape.formula(y, y, y)
+
+
+@pytest.mark.parametrize(
+    ("target", "features", "instruction"),
+    [(ARM, "+i8mm", "usdot"), (AVX2, "+avxvnni", "vpdpbusd")],
+    ids=["arm", "avx2"],
+)
+def test_bytes_use_the_dot_instructions_of_other_processors(target, features, instruction):
+    target, walk = (
+        dataclasses.replace(target, features=features),
+        Walk(cases.geometry_of(1, (20,), (Window(3),), 1, 8, 50)),
+    )
+    with machine.writing_for(target):
+        program = direct.write_across(walk, Signature(UINT8, INT8, INT8, results=(INT32,)))
+    assert instruction in compiler.compiled(program.text, target, assembly=True)
+
+
 @pytest.mark.parametrize(
     ("target", "instruction"), [(ARM, "fmla"), (AVX2, "vfmadd")], ids=["arm", "avx2"]
 )
@@ -240,8 +266,18 @@ def test_every_kernel_compiles_for_other_processors(target, instruction):
         ]
         others += [each.write(pool, 2, 7).text for each in (gather, scatter)]
         others.append(str(runtime.write(target)))
+        others.append(transposition.write(2, 37, 21, HALF).text)
+        programs.append(deform.write(dense, 3, 1, True))
+        programs += [
+            sampling.write(sampling.Sampling((9, 20, n), (30, 4), True, BFLOAT))
+            for n in (1, 33)
+        ]
+        narrow = [((100, 37), each) for each in (HALF, BFLOAT, UINT8)]
+        programs.append(chain.write(chain.Chain(every_step(), (100, 37), narrow[:1], narrow)))
     for program in programs:
-        assert instruction in compiler.compiled(program.text, target, assembly=True)
+        assembly = compiler.compiled(program.text, target, assembly=True)
+        assert instruction in assembly
+        assert not re.search(r"(bl|callq?)\s+(?!.*(jops_run|apart))", assembly)
     for text in others:
         assert "ret" in compiler.compiled(text, target, assembly=True)
 

@@ -81,6 +81,9 @@ def test_layers(rng, name, arguments, options):
     oracle.assert_close(in_chunks(layer.stream, x, [2, 6, 2]), layer(x))
     with pytest.raises(jops.ShapeError, match='"CAUSAL"'):
         make().stream(x)
+    layer = getattr(jops.linen, name)(*arguments[1:], padding="CAUSAL", **options)
+    layer = layer.bind(layer.init(jax.random.key(0), x))
+    oracle.assert_close(in_chunks(layer.stream, x, [2, 6, 2]), layer(x))
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Norms, skips and activations under `accelerate`, against the same stock code."""
 
 import functools
+import gc
 import re
 
 import jax
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 
 import jops
+from jops.primitives import origins
 from tests import oracle
 from tests.samples import normal
 
@@ -161,3 +163,12 @@ def test_every_reader_of_a_value_gets_it(rng):
     jax.tree.map(
         np.testing.assert_array_equal, jax.jit(jops.accelerate(model))(w, x), model(w, x)
     )
+
+
+def test_no_tracer_outlives_a_backward_pass(rng):
+    w, x = normal(rng, 8, 8, 3, 3), normal(rng, 4, 8, 12, 12)
+    before = set(origins._origins)
+    with jax.checking_leaks():
+        assert jax.eval_shape(jax.grad(loss(jops.accelerate(block))), w, x).shape == w.shape
+    gc.collect()
+    assert set(origins._origins) <= before

@@ -35,8 +35,8 @@ class Convolution(NamedTuple):
 class Node:
     """It has an `array` once that exists. Until then it is a convolution's or a formula's.
 
-    One that `is_shared` is known to have several readers. One that `forks` is
-    the result of a fused step, whose transposition can add up its readers' cotangents.
+    One that `is_shared` is known to have several readers. One that `forks` has
+    its readers' cotangents added up by a fused step.
     """
 
     shape: Shape

@@ -115,7 +115,7 @@ class Recorder:
         if aval.size == 0 or aval.sharding.mesh.explicit_axes:
             return result
         if primitive in pool.STEPS:
-            nodes = [Node.of_array(outputs[0])]
+            nodes = [Node(aval.shape, aval.dtype, outputs[0], forks=True)]
         else:
             nodes = _of_convolution(primitive, args, params, outputs)
         for y, node in zip(outputs, nodes, strict=False):
