@@ -4,6 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -24,12 +25,16 @@ _FEWEST_FLOATS = 2**12
 
 
 def in_jax(
-    formula: Formula, grid: Shape, results: Results, operands: Sequence[jax.Array]
+    formula: Formula,
+    grid: Shape,
+    results: Results,
+    operands: Sequence[jax.Array],
+    dtype: Any = np.float32,
 ) -> list[jax.Array]:
-    values = formulas.evaluate(formula, operands, np.float32)
+    values = formulas.evaluate(formula, operands, dtype)
     return [
-        _summed_to(jnp.broadcast_to(value, grid), shape).astype(dtype)
-        for value, (shape, dtype) in zip(values, results, strict=True)
+        _summed_to(jnp.broadcast_to(value, grid), shape).astype(result)
+        for value, (shape, result) in zip(values, results, strict=True)
     ]
 
 
@@ -67,7 +72,14 @@ def run(
     elif _suits_kernel(grid, target):
         values = _by_kernel(formula, grid, results, operands)
     else:
-        return in_jax(formula, grid, results, operands)
+        # XLA would store an accelerator's wider values for any sum that follows.
+        dtypes = {*(x.dtype for x in operands), *(dtype for _, dtype in results)}
+        is_narrow = (
+            target.platform != "cpu" and len(dtypes) == 1 and dtypes <= set(formulas.FLOATS)
+        )
+        return in_jax(
+            formula, grid, results, operands, dtypes.pop() if is_narrow else np.float32
+        )
     return [y.astype(dtype) for y, (_, dtype) in zip(values, results, strict=True)]
 
 

@@ -127,7 +127,8 @@ def mapped_as(steps: Callable[..., Any], operands: Any, axes: Any, **params: Any
 def define_pruning(primitive: Primitive, rule: Callable[..., tuple[list[int], Any]]) -> None:
     """`rule(used, **params)` gives the operands and parameters for the `used` results."""
 
-    def prune(used: list[bool], eqn: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
+    def prune(used: list[bool], *arguments: Any) -> tuple[list[bool], JaxprEqn | None]:
+        *_, eqn = arguments  # Newer releases of JAX pass more before it.
         if not any(used):
             return [False] * len(eqn.invars), None
         kept, params = rule(used, **eqn.params)

@@ -37,7 +37,11 @@ def check_beside_stock(function, name, step, dtype, mode):
     stock = stock_program(name, step, dtype, mode)
     assert len(calls(ours)) == len(calls(stock)) >= (name in cases.LAYERS)
     assert {each[1] for each in calls(ours)} == {each[1] for each in calls(stock)}
-    assert {each for each in calls(stock) if each[0]} <= set(calls(ours))
+    # Stock Flax cannot fuse a ReLU whose gradient is wanted, but jops may.
+    fusions = {
+        (*each[:2], activation) for each in calls(ours) for activation in (each[2], "kNone")
+    }
+    assert {each for each in calls(stock) if each[0]} <= fusions
     assert ours.bytes_written <= 1.1 * stock.bytes_written
     # A mesh of several axes does not say which holds the batch, which groups need to know.
     if mode == "data by model" and name in ("groups", "multiplier"):

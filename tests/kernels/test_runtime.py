@@ -277,7 +277,7 @@ def test_every_kernel_compiles_for_other_processors(target, instruction):
     for program in programs:
         assembly = compiler.compiled(program.text, target, assembly=True)
         assert instruction in assembly
-        assert not re.search(r"(bl|callq?)\s+(?!.*(jops_run|apart))", assembly)
+        assert not re.search(r"\t(bl|callq?)\s+(?!.*(jops_run|apart))", assembly)
     for text in others:
         assert "ret" in compiler.compiled(text, target, assembly=True)
 
