@@ -80,10 +80,10 @@ def dispatch(
         calls.append(f"{op} on {specs[0] and specs[0][0]}")
     if (weights := _closed_over_weights(arrays, operands)) is None:
         return function(*operands)
-    x, _, *others = operands
+    # The weights stay an operand too, for `summary` to show.
     named = functools.wraps(function, updated=())
-    return jax.jit(named(lambda x, *others: function.__wrapped__(x, weights, *others)))(
-        x, *others
+    return jax.jit(named(lambda x, _, *others: function.__wrapped__(x, weights, *others)))(
+        *operands
     )
 
 

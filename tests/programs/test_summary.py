@@ -180,3 +180,9 @@ def test_a_field_is_right_or_blank(name):
 
     rows = jops.summary(net, spec(1, 8, 8, 8), spec(3, 3, 8, 8)).rows
     assert rows[-1].receptive_field == expected
+
+
+def test_weights_that_are_closed_over():
+    w, bias = np.ones((3, 4, 5), "f"), np.ones(5, "f")
+    (row,) = jops.summary(lambda x: jops.conv(x, w, bias), np.ones((2, 9, 4), "f")).rows
+    assert row.shapes == ((2, 9, 4), (3, 4, 5), (2, 7, 5))
