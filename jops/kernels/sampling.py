@@ -7,6 +7,7 @@ from jops.codegen import machine
 from jops.codegen.control import Variable, loop, pieces, when
 from jops.codegen.kernel import Kernel, Program, workers_for
 from jops.codegen.values import (
+    DOUBLE,
     FLOAT,
     INDEX,
     INT32,
@@ -20,6 +21,7 @@ from jops.codegen.values import (
 from jops.codegen.views import View
 from jops.kernels.boxes import CACHE, even_piece, items_for, length
 from jops.kernels.copying import pack
+from jops.kernels.tile import LONGEST_SUM
 from jops.shapes.layout import Shape
 from jops.shapes.sizes import ceil_div
 
@@ -80,15 +82,21 @@ def sum_rows(rows: View, cells: View, weights: View | None, target: View) -> Non
     # A wide vector would reach into a second cache line, though its lanes there are off.
     lanes = min(machine.current().lanes, max(2 ** (width - 1).bit_length(), _SHORTEST_ROW))
 
+    element = DOUBLE if taps > LONGEST_SUM else FLOAT
+
     def entry(tap: int) -> Sequence:
         cell = cells[tap].get().astype(INDEX)
-        return cell >= 0, rows[maximum(cell, 0)], weights and splat(weights[tap].get(), lanes)
+        return (
+            cell >= 0,
+            rows[maximum(cell, 0)],
+            weights and splat(weights[tap].get().astype(element), lanes),
+        )
 
     unrolled = list(map(entry, range(taps))) if taps <= _MOST_UNROLLED else None
     for start, count in pieces(width, lanes):
-        total = Variable(constant(-0.0, FLOAT, lanes))
+        total = Variable(constant(-0.0, element, lanes))
         for exists, row, weight in unrolled or map(entry, loop(taps)):
-            value = select(exists, row.narrow(0, start, count).load(lanes), 0.0)
+            value = select(exists, row.narrow(0, start, count).load(lanes), 0.0).astype(element)
             total.value = (
                 multiply_add(value, weight, total.value) if weights else total.value + value
             )

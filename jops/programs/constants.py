@@ -8,11 +8,10 @@ from typing import Any
 
 import jax
 from jax.extend import source_info_util
-from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
+from jax.extend.core import JaxprEqn, Literal
 
-from jops.programs.chains import ROOTS
 from jops.programs.interception import intercepted, mark_as_shared, unfused
-from jops.programs.jaxprs import is_jops_call, opened
+from jops.programs.jaxprs import is_variable, live, opened
 from jops.shapes.sizes import are_static
 
 Override = Callable[[JaxprEqn, list[Any]], list[Any] | None]
@@ -46,25 +45,19 @@ class Program:
         )
 
 
-def live(jaxpr: Jaxpr) -> list[JaxprEqn]:
-    """The equations that its results or effects need."""
-    needed, kept = set(filter(_is_variable, jaxpr.outvars)), []
-    for eqn in reversed(jaxpr.eqns):
-        if eqn.effects or not needed.isdisjoint(eqn.outvars):
-            needed.update(filter(_is_variable, eqn.invars))
-            kept.append(eqn)
-    return kept[::-1]
-
-
 def _evaluate(closed: Any, arrays: Sequence[Any], override: Override | None) -> list[Any]:
     jaxpr = opened(closed)
     values = dict(
-        zip((*jaxpr.constvars, *jaxpr.invars), (*closed.consts, *arrays), strict=True)
+        zip(
+            (*jaxpr.constvars, *jaxpr.invars),
+            (*getattr(closed, "consts", ()), *arrays),
+            strict=True,
+        )
     )
     eqns = live(jaxpr)
-    readers = (set(filter(_is_variable, eqn.invars)) for eqn in eqns)
+    readers = (set(filter(is_variable, eqn.invars)) for eqn in eqns)
     counts = collections.Counter(v for each in readers for v in each)
-    counts.update(filter(_is_variable, jaxpr.outvars))
+    counts.update(filter(is_variable, jaxpr.outvars))
 
     def read(atoms: Sequence[Any]) -> list[Any]:
         return [each.val if isinstance(each, Literal) else values[each] for each in atoms]
@@ -86,21 +79,13 @@ def _evaluate(closed: Any, arrays: Sequence[Any], override: Override | None) -> 
     return read(jaxpr.outvars)
 
 
-def _is_variable(atom: Any) -> bool:
-    return isinstance(atom, Var)
-
-
 def _results(eqn: JaxprEqn, operands: list[Any], override: Override | None) -> list[Any]:
     is_known = not any(isinstance(x, jax.core.Tracer) for x in operands)
     if is_known and not eqn.effects and _stays_small(eqn):
         with jax.core.eval_context():
             return bound(eqn, operands)
-    if eqn.primitive.name == "jit":
-        inner = eqn.params["jaxpr"]
-        # `summary` and the partitioner know a call of jops's by its `jit`.
-        is_opaque = is_jops_call(eqn.primitive, eqn.params) and unfused.value
-        if not is_opaque or not any(e.primitive in ROOTS for e in opened(inner).eqns):
-            return _evaluate(inner, operands, override)
+    if eqn.primitive.name in ("jit", "checkpoint", "remat2"):
+        return _evaluate(eqn.params["jaxpr"], operands, override)
     return bound(eqn, operands)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Primitive, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Primitive, Var, jaxprs_in_params
 
 from jops.ops.dispatch import PREFIX
 from jops.shapes.layout import Shape
@@ -33,3 +33,17 @@ def inner_programs(eqn: JaxprEqn) -> Iterator[Jaxpr]:
 
 def shape_of(variable: Any) -> Shape:
     return getattr(variable.aval, "shape", ())
+
+
+def is_variable(atom: Any) -> bool:
+    return isinstance(atom, Var)
+
+
+def live(jaxpr: Jaxpr) -> list[JaxprEqn]:
+    """The equations that its results or effects need."""
+    needed, kept = set(filter(is_variable, jaxpr.outvars)), []
+    for eqn in reversed(jaxpr.eqns):
+        if eqn.effects or not needed.isdisjoint(eqn.outvars):
+            needed.update(filter(is_variable, eqn.invars))
+            kept.append(eqn)
+    return kept[::-1]

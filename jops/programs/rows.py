@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from jax.extend.core import JaxprEqn
 
 from jops.ops import dispatch
@@ -14,6 +15,7 @@ from jops.programs.field import Field, Mark
 from jops.programs.interception import ENTERED, SCOPE
 from jops.programs.jaxprs import is_jops_call, shape_of
 from jops.programs.summary_table import Row
+from jops.shapes.geometry import ConvGeometry
 from jops.shapes.layout import Layout, Shape
 from jops.shapes.window import Window
 
@@ -80,6 +82,23 @@ def describe(eqn: JaxprEqn, operands: Sequence[Field], place: Place) -> tuple[li
         parts = [_whole_planes(eqn, layouts[0])]
     spatial, seen = _field_after(op, eqn, layouts, parts, operands)
     return [_row(op, eqn, layouts, parts, place, field.cells_spanned(spatial))], seen
+
+
+def describe_step(eqn: JaxprEqn, place: Place) -> Row:
+    """The row of a primitive that no call of jops's encloses. Its arrays are canonical."""
+    (part,), g = work.within(eqn), eqn.params.get("geometry")
+    row = _row(g.op if g else "resample", eqn, ["", ""], [part], place, None)
+    if not isinstance(g, ConvGeometry):
+        return row
+    (x, y), notes = row.shapes, row.notes + ("in int8",) * (g.dtype == np.int8)
+    result: Any = eqn.outvars[-1]
+    return dataclasses.replace(
+        row,
+        layouts=("",) * 3,
+        shapes=(x, g.shape("w"), y),
+        dtype=result.aval.dtype,
+        notes=notes,
+    )
 
 
 def _spatial_axes(layout: str, shape: Shape) -> dict[str, int]:

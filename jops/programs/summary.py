@@ -8,12 +8,12 @@ import jax
 from jax.extend.core import Jaxpr, Literal
 
 from jops.ops import dispatch
-from jops.programs import field, stock
+from jops.programs import field, stock, work
 from jops.programs.abstract_call import trace
 from jops.programs.field import Field, Mark
 from jops.programs.interception import ENTERED, LOOPS, unfused
-from jops.programs.jaxprs import inner_programs, is_jops_call, shape_of
-from jops.programs.rows import Place, describe
+from jops.programs.jaxprs import inner_programs, is_jops_call, live, shape_of
+from jops.programs.rows import Place, describe, describe_step
 from jops.programs.summary_table import Row, Summary
 from jops.shapes.errors import ShapeError
 
@@ -65,6 +65,8 @@ def _walk(jaxpr: Jaxpr, inputs: Sequence[Field], place: Place, rows: list[Row]) 
         known = (None if isinstance(v, Literal) else fields.get(v) for v in variables)
         return [each or field.filled(v) for each, v in zip(known, variables, strict=True)]
 
+    # A frozen function has steps outside any call, beside those that they have replaced.
+    needed = set(map(id, live(jaxpr)))
     for eqn in jaxpr.eqns:
         name, here, operands = eqn.primitive.name, place.at(eqn), read(eqn.invars)
         results = [field.filled(v, Mark.UNKNOWN) for v in eqn.outvars]
@@ -72,6 +74,8 @@ def _walk(jaxpr: Jaxpr, inputs: Sequence[Field], place: Place, rows: list[Row]) 
             added, seen = describe(eqn, operands, here)
             rows += added
             results = [seen if len(seen) == len(each) else each for each in results]
+        elif work.is_step(eqn):
+            rows += [describe_step(eqn, here)] * (id(eqn) in needed)
         elif programs := list(inner_programs(eqn)):
             outputs = [_walk(inner, operands, here.inside(eqn), rows) for inner in programs]
             # A loop's result has been through its body an unknown number of times.

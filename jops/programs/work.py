@@ -41,6 +41,11 @@ class Work:
     transposed: bool = False
 
 
+def is_step(eqn: JaxprEqn) -> bool:
+    """Whether it is one of jops's primitives that `within` gives."""
+    return eqn.primitive in (*_PASSES, fused.fused_p, *pool.STEPS, resample_p)
+
+
 def within(eqn: JaxprEqn) -> Iterator[Work]:
     """The convolutions and pools in an equation, at any depth."""
     if eqn.primitive in (*_PASSES, fused.fused_p):

@@ -51,6 +51,13 @@ def test_a_nan_stays_in_the_outputs_that_read_it(rng):
     assert np.isfinite(jax.vjp(run, x)[1](x[:, :13])[0][0, 6:]).all()
 
 
+def test_long_sums_do_not_drift():
+    x = np.full((1, 200_000, 4), 0.1, "f")
+    np.testing.assert_allclose(jops.resize(x, (2,), method="linear", antialias=True), 0.1, 1e-5)
+    _, pullback = jax.vjp(lambda x: jops.resize(x, (200_000,)), x[:, :1])
+    np.testing.assert_allclose(pullback(x)[0], 20_000, 1e-5)
+
+
 def against_torch(rng, name, x, *arguments, **options):
     torch = pytest.importorskip("torch")
     # Its nearest cell depends on the precision of the data.

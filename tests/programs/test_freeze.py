@@ -118,6 +118,9 @@ def test_int8_from_layer_to_layer(rng, model):
     assert (report.share, [row.is_int8 for row in report.rows]) == (1, [True] * 4)
     assert "Network/<b>" in repr(report)
     assert "&lt;b&gt;" in report._repr_html_()
+    rows = jops.summary(quantized, x).rows
+    assert [("in int8" in row.notes) for row in rows] == [True, True, True, False, True]
+    assert rows[0].shapes == (x.shape, (3, 3, 3, 32), (3, 10, 6, 32))
     calls = kernel_calls(quantized, x)
     assert len([name for name, _ in calls if name != "chain"]) == 5
     assert calls[1][1] == "ui8"
@@ -132,7 +135,7 @@ def test_a_layer_that_hurts_stays_in_float(rng):
     def model(x, offset):
         # The second layer sees a small signal on a large offset.
         y = jops.conv(x, first) + offset
-        return jops.conv(y, second) - offset * second.sum((0, 1))
+        return jax.checkpoint(jops.conv)(y, second) - offset * second.sum((0, 1))
 
     x = normal(rng, 2, 4, 50, 8)
     quantized = jops.quantize_model(
@@ -154,6 +157,7 @@ ONES = np.ones((1, 5, 2), "f")
         ([], ValueError, "`batches` is empty"),
         ([ONES, ONES * np.nan], ValueError, "batch 1 of `batches` has a NaN"),
         ([ONES * 3e38], ValueError, "`fn` meets a NaN or an infinity on batch 0"),
+        ([0 * ONES], ValueError, "only constants"),
         (ONES, TypeError, r"write `\[x\]`"),
         (itertools.repeat(ONES), ValueError, "more than 1000"),
     ],

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jops.programs import snapshots, work
-from jops.programs.constants import Program, live
-from jops.programs.jaxprs import opened
+from jops.programs.constants import Program
+from jops.programs.jaxprs import live, opened
 from jops.programs.quantizing import layers
 from jops.programs.quantizing.layers import Bytes, Key, Layer, Ranges
 from jops.shapes.dtypes import is_inexact

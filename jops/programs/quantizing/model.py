@@ -60,6 +60,11 @@ def quantize_model(
                 "quantize_model: `fn` has no convolution of floats with weights of its own, "
                 "outside loops and branches. Weights that are arguments cannot be quantized."
             )
+        if all(x.min() == x.max() for arrays, _ in every for x in arrays):
+            raise ValueError(
+                "quantize_model: `batches` holds only constants, which set no range. Give "
+                "real inputs."
+            )
         bar.set_description("Measuring layers")
         bar.reset(len(found) * min(len(every), _BATCHES_PER_LAYER))
         alone = np.array(
