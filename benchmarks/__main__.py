@@ -43,7 +43,7 @@ def main() -> None:
     )
     parser.add_argument("--only", default="", help="run only the cases whose names match this")
     parser.add_argument("--seed", type=int, default=0, help="of the random layers")
-    parser.add_argument("--allocator", choices=("keep", "default"), default="keep")
+    parser.add_argument("--allocator", choices=("keep", "default"), default="default")
     parser.add_argument("--avx2", action="store_true", help="use no wider vectors than those")
     parser.add_argument(
         "--quick", action="store_true", help="race networks without stock JAX and torch.compile"

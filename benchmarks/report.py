@@ -79,12 +79,11 @@ def families(results: Sequence[Result]) -> str:
 
 def chart(suites: Mapping[str, Sequence[Result]], path: pathlib.Path) -> None:
     """One dot per training step, and a bar at each suite's geometric mean."""
+    suites = {name: each for name, each in suites.items() if _mean(each, "training", "stock")}
     figure, axes = plt.subplots(1, 2, figsize=(9, 3.2), sharey=True, layout="constrained")
     for axis, (peer, title) in zip(axes, _PEERS.items(), strict=True):
         for row, results in enumerate(suites.values()):
             ratios = [x for r in results if r.mode == "training" and (x := _speedup(r, peer))]
-            if not ratios:
-                continue
             axis.plot(ratios, [row] * len(ratios), "o", color="tab:blue", alpha=0.35)
             axis.plot(
                 _mean(results, "training", peer), row, "k|", markersize=22, markeredgewidth=2
