@@ -1,11 +1,10 @@
 """Moves cells between the spatial axes and the channels."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import jax
-from jax import ShapeDtypeStruct
+from jax import ShapeDtypeStruct, lax
 from jax.typing import ArrayLike
 
 from jops.ops.arrange import in_own_order, spatial_axes
@@ -21,7 +20,7 @@ from jops.shapes.layout import Frame, Shape, default_spatial
 from jops.shapes.margins import PaddingMode
 from jops.shapes.padding import Padding
 from jops.shapes.pool_call import PoolCall, parse_frame, parse_pool
-from jops.shapes.resampling import Unfolding
+from jops.shapes.resampling import Joint, Unfolding
 
 
 def unfold(
@@ -144,23 +143,53 @@ class _Regrouping:
         return reorder(x.reshape(self._parts[1]), inverse(self._order)).reshape(self._shapes[0])
 
 
-def _steps(call: PoolCall, channels: int) -> tuple[Sequence[Any], _Regrouping]:
-    g = call.geometry
-    axes = zip(spatial_axes(call.frame), g.sizes, g.windows, strict=True)
-    steps = [(Unfolding(n, window), axis) for axis, n, window in axes]  # type: ignore[arg-type]
-    return steps[::-1], _Regrouping(call.frame, g.taps, g.out_sizes, channels, is_minor=False)
+class _Patches:
+    """From an array that has its margins to its patches, and the transpose of that."""
+
+    def __init__(self, call: PoolCall, channels: int) -> None:
+        frame, g = call.frame, call.geometry
+        each: Any = zip(spatial_axes(frame), g.sizes, g.windows, strict=True)
+        self._axes = {axis: Unfolding(n, window) for axis, n, window in each}
+        self._regrouping = _Regrouping(frame, g.taps, g.out_sizes, channels, is_minor=False)
+        self._joint, self._geometry, self._channels = None, g, channels
+        if frame.layout.names[-1 - len(g.sizes) :] == frame.order[-1 - len(g.sizes) :]:
+            self._joint = Joint.of(self._axes, (*frame.batch_shape, *g.sizes, channels))
+
+    def of(self, x: jax.Array) -> jax.Array:
+        if not self._joint:
+            for axis, unfolding in reversed(self._axes.items()):
+                x = resample(x, unfolding, axis)
+            return self._regrouping.to_channels(x)
+        g, first = self._geometry, min(self._axes)
+        rows = resample(lax.collapse(x, first, -1), self._joint, first)
+        rows = rows.reshape(*x.shape[:first], *g.out_sizes, math.prod(g.taps), self._channels)
+        return lax.collapse(_last_two_swapped(rows), -2)
+
+    def added_up(self, patches: jax.Array) -> jax.Array:
+        if not self._joint:
+            x = self._regrouping.to_cells(patches)
+            for axis, unfolding in self._axes.items():
+                x = resample(x, unfolding, axis, transposed=True)
+            return x
+        g, first = self._geometry, min(self._axes)
+        rows = _last_two_swapped(
+            patches.reshape(*patches.shape[:-1], self._channels, math.prod(g.taps))
+        )
+        x = resample(lax.collapse(rows, first, -1), self._joint, first, transposed=True)
+        return x.reshape(*x.shape[:first], *g.sizes, self._channels)
+
+
+def _last_two_swapped(x: jax.Array) -> jax.Array:
+    return reorder(x, (*range(x.ndim - 2), x.ndim - 1, x.ndim - 2), is_alone=True)
 
 
 def _plan_unfold(op: str, x: ShapeDtypeStruct, **options: Any) -> Plan:
     call = parse_pool(op, x.shape, ceil_mode=False, **options)
     frame, g = call.frame, call.geometry
-    steps, regrouping = _steps(call, frame.channels)
+    patches = _Patches(call, frame.channels)
 
     def run(x: jax.Array) -> jax.Array:
-        x = extended(x, call.margins, spatial_axes(frame))
-        for step in steps:
-            x = resample(x, *step)
-        return regrouping.to_channels(x)
+        return patches.of(extended(x, call.margins, spatial_axes(frame)))
 
     return in_own_order(frame, g.out_sizes, frame.channels * math.prod(g.taps), run)
 
@@ -193,14 +222,10 @@ def _plan_fold(
                 f"`x` has {n} windows along axis {axis}, but `output_size` {sizes} holds {m} "
                 "with these `window`, `strides`, `padding` and `dilation`."
             )
-    steps, regrouping = _steps(call, channels)
-    wide = dtypes.sum_dtype(x.dtype)
+    patches, wide = _Patches(call, channels), dtypes.sum_dtype(x.dtype)
 
     def run(x: jax.Array) -> jax.Array:
-        y = regrouping.to_cells(x).astype(wide)
-        for unfolding, axis in steps[::-1]:
-            y = resample(y, unfolding, axis, transposed=True)
-        y = folded(y, call.margins, spatial_axes(frame))
+        y = folded(patches.added_up(x.astype(wide)), call.margins, spatial_axes(frame))
         return y.astype(x.dtype) if dtypes.is_inexact(x.dtype) else y
 
     return in_own_order(frame, sizes, channels, run)

@@ -19,7 +19,7 @@ from jops.shapes.arguments import PerAxis, choice, flag, per_axis, positive_numb
 from jops.shapes.errors import ShapeError
 from jops.shapes.layout import Frame
 from jops.shapes.pool_call import parse_frame
-from jops.shapes.resampling import Interpolation, scaled_size
+from jops.shapes.resampling import Interpolation, Joint, scaled_size
 from jops.shapes.sizes import MAX_INDEX, are_static, check_indexable, surely_less
 
 _SYNONYMS = {"bilinear": "linear", "trilinear": "linear", "bicubic": "cubic"}
@@ -140,6 +140,18 @@ def interpolated(x: jax.Array, axes: Mapping[int, Interpolation]) -> jax.Array:
     dtype = x.dtype if is_copy else dtypes.float_dtype(x.dtype)
     x = x if is_copy else x.astype(dtypes.sum_dtype(dtype))
     changed = [axis for axis, each in axes.items() if not _is_identity(each)]
+    if (
+        is_copy
+        and len(changed) > 1
+        and (joint := Joint.of({a: axes[a] for a in changed}, x.shape))
+    ):
+        first, shape = (
+            min(changed),
+            [axes[a].count if a in changed else n for a, n in enumerate(x.shape)],
+        )
+        return resample(jax.lax.collapse(x, first, first + len(changed)), joint, first).reshape(
+            shape
+        )
     shrinking = [axis for axis in changed if surely_less(axes[axis].count, axes[axis].size)]
     for axis in (*sorted(shrinking), *sorted(set(changed) - set(shrinking), reverse=True)):
         x = resample(x, axes[axis], axis)

@@ -58,9 +58,10 @@ ad.primitive_transposes[_primitive] = _transpose
 define_batching(_primitive, _batch)
 
 
-def reorder(x: jax.Array, permutation: Shape) -> jax.Array:
+def reorder(x: jax.Array, permutation: Shape, is_alone: bool = False) -> jax.Array:
+    """One that `is_alone` has no other next to it that could cancel it."""
     moves_rows = permutation[-1] == x.ndim - 1 or 1 in (x.shape[-1], x.shape[permutation[-1]])
     # The primitive has no rule for explicit sharding.
     if moves_rows or jax.typeof(x).sharding.mesh.explicit_axes:
         return x.transpose(permutation)
-    return _primitive.bind(x, permutation=permutation, is_alone=False)
+    return _primitive.bind(x, permutation=permutation, is_alone=is_alone)

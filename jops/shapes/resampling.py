@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from typing import Any, TypeAlias
 
@@ -23,6 +24,7 @@ ALIGNMENTS = (
     *("asymmetric", "tf_half_pixel_for_nn", "tf_crop_and_resize"),
 )
 ROUNDINGS = ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil")
+_SHORTEST_ROW, _LONGEST_TABLE = 16, 2**20
 _RADII = {"linear": 1, "cubic": 2}
 
 
@@ -149,7 +151,53 @@ class Unfolding:
         return xp.where(exists, cells, -1).astype(np.int32), None
 
 
-Resampling: TypeAlias = Interpolation | Unfolding
+@dataclasses.dataclass(frozen=True)
+class Joint:
+    """Neighbouring axes that copy cells, as one axis. A window's taps come last."""
+
+    axes: tuple[Interpolation | Unfolding, ...]
+    taps = 1
+
+    @classmethod
+    def of(
+        cls, axes: Mapping[int, Interpolation | Unfolding], shape: Sequence[int]
+    ) -> "Joint | None":
+        """One pass for them all pays if the rows that it copies far outweigh its table."""
+        joint, last = cls(tuple(axes[axis] for axis in sorted(axes))), max(axes, default=0)
+        if (
+            not axes
+            or last - min(axes) >= len(axes)
+            or not are_static(*shape[min(axes) :], joint.count)
+        ):
+            return None
+        return (
+            joint
+            if math.prod(shape[last + 1 :]) >= _SHORTEST_ROW and joint.count <= _LONGEST_TABLE
+            else None
+        )
+
+    @property
+    def size(self) -> int:
+        return math.prod(axis.size for axis in self.axes)
+
+    @property
+    def count(self) -> int:
+        return math.prod(axis.count for axis in self.axes)
+
+    def table(self) -> Table:
+        cells, rank = np.zeros((), np.int32), len(self.axes)
+        for axis in self.axes:
+            own = axis.table()[0].reshape(
+                axis.window.size if isinstance(axis, Unfolding) else 1, -1
+            )
+            so_far = cells[..., None, None]
+            cells = np.where((so_far < 0) | (own < 0), -1, so_far * axis.size + own)
+        return cells.transpose(*range(1, 2 * rank, 2), *range(0, 2 * rank, 2)).reshape(
+            -1, 1
+        ), None
+
+
+Resampling: TypeAlias = Interpolation | Unfolding | Joint
 
 
 def adjoint(table: Table, size: int) -> Table | None:

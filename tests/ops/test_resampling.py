@@ -19,7 +19,7 @@ MODES = ("zeros", "reflect", "symmetric", "replicate", "circular")
 def test_unfold_is_a_convolution_with_an_identity_and_fold_its_adjoint(rng, sample):
     sizes, window, options = geometry(rng, 1 + sample % 3, crop=sample < 3)
     options["padding_mode"] = "zeros" if sample < 3 else rng.choice(MODES, len(sizes)).tolist()
-    channels, taps = int(rng.choice([1, 3, 20])), math.prod(window)
+    channels, taps = (1, 20, 3, 20, 20, 3, 1, 20)[sample], math.prod(window)
     x, w = (
         normal(rng, 5, *sizes, channels),
         np.tile(np.eye(taps).reshape(*window, 1, taps), channels),
@@ -49,6 +49,14 @@ def test_a_nan_stays_in_the_outputs_that_read_it(rng):
     run = functools.partial(jops.resize, output_size=(13,), method="linear", antialias=True)
     assert np.isfinite(run(x)[0, 2:]).all()
     assert np.isfinite(jax.vjp(run, x)[1](x[:, :13])[0][0, 6:]).all()
+
+
+def test_nearest_with_whole_rows_of_channels(rng):
+    x, dy = normal(rng, 2, 4, 6, 20), normal(rng, 2, 8, 3, 20)
+    y, dx = value_and_grads(functools.partial(jops.resize, output_size=(8, 3)), (x,), dy)
+    np.testing.assert_array_equal(y, x.repeat(2, 1)[:, :, ::2])
+    oracle.assert_close(dx[:, :, ::2], dy[:, ::2] + dy[:, 1::2])
+    assert not dx[:, :, 1::2].any()
 
 
 def test_long_sums_do_not_drift():

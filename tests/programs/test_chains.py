@@ -109,6 +109,21 @@ def test_transformations_with_channels_first(rng, name):
     )
 
 
+@pytest.mark.parametrize("mode", ["automatic", "shard_map"])
+def test_a_split_batch(rng, mode):
+    w, x = normal(rng, 8, 8, 3, 3) / 8, normal(rng, 8, 8, 12, 12)
+    mesh, data = jax.make_mesh((2,), ("data",), (jax.sharding.AxisType.Auto,)), jax.P("data")
+
+    def step(f):
+        if mode == "shard_map":
+            f = jax.shard_map(f, mesh=mesh, in_specs=(jax.P(), data), out_specs=data)
+        return jax.jit(jax.grad(loss(f), (0, 1)))(
+            w, jax.device_put(x, jax.NamedSharding(mesh, data))
+        )
+
+    jax.tree.map(close, step(jops.accelerate(block)), step(block))
+
+
 def test_the_norms_of_equinox(rng):
     eqx, key = pytest.importorskip("equinox"), jax.random.key(0)
 
