@@ -13,7 +13,7 @@ import onnx
 from onnxruntime import quantization
 
 import jops
-from benchmarks import timing
+from benchmarks import onnx_files, timing
 from benchmarks.suites import Result, raced
 from benchmarks.whole_networks import in_onnx_runtime
 from examples import pretrained
@@ -75,3 +75,13 @@ def results(only: str) -> Iterator[Result]:
             }
             # Their errors are reported above.
             yield raced(label, "int8", contenders | {"float32": floats}, np.inf)
+
+
+def of_files(only: str) -> Iterator[Result]:
+    rng = np.random.default_rng(0)
+    for name in (each for each in (*onnx_files.CLASSICS, "Piper") if re.search(only, each)):
+        is_voice = name == "Piper"
+        proto = onnx_files.piper_decoder() if is_voice else onnx_files.classic(name, rng)
+        x = rng.standard_normal((1, 192, 120) if is_voice else (1, 3, 224, 224), np.float32)
+        ours = timing.compiled(jops.freeze(jops.compat.onnx.load(proto)), jnp.asarray(x))
+        yield raced(name, "frozen", {"jops": ours, "onnxruntime": in_onnx_runtime(proto, x)})

@@ -1,7 +1,7 @@
 """Whole ONNX graphs, against ONNX Runtime and PyTorch."""
 
+import importlib
 import io
-import pathlib
 
 import jax
 import numpy as np
@@ -12,9 +12,11 @@ from jops.compat.onnx import load
 from tests import oracle
 from tests.samples import flat, normal
 
-onnx, runtime, torch = map(pytest.importorskip, ("onnx", "onnxruntime", "torch"))
+onnx, runtime, torch, _ = map(
+    pytest.importorskip, ("onnx", "onnxruntime", "torch", "huggingface_hub")
+)
 nn, F = torch.nn, torch.nn.functional
-CLASSICS = pathlib.Path(onnx.__file__).parent / "backend/test/data/light"
+classic = importlib.import_module("benchmarks.onnx_files").classic
 
 
 def with_runtime(model, x):
@@ -22,26 +24,6 @@ def with_runtime(model, x):
     options.log_severity_level = 3
     session = runtime.InferenceSession(model.SerializeToString(), options)
     return session.run(None, {session.get_inputs()[0].name: x})
-
-
-def classic(name, rng):
-    """With seeded weights in place of its constant ones, and without its softmax."""
-    model = onnx.load(CLASSICS / f"light_{name}.onnx")
-    graph, stored = (
-        model.graph,
-        {t.name: onnx.numpy_helper.to_array(t) for t in model.graph.initializer},
-    )
-    for node in [node for node in graph.node if node.op_type == "ConstantOfShape"]:
-        shape = stored[node.input[0]]
-        w = rng.random(shape, np.float32) - np.float32(0.5)
-        is_matrix = len(shape) > 1 and np.prod(shape[1:]) > 1
-        w = w * np.float32((12 / np.prod(shape[1:])) ** 0.5) if is_matrix else w / 2 + 0.6
-        graph.initializer.append(onnx.numpy_helper.from_array(w, node.output[0]))
-        graph.node.remove(node)
-    if graph.node[-1].op_type == "Softmax":
-        graph.output[0].name = graph.node.pop().input[0]
-    model.ir_version = 7
-    return model
 
 
 @pytest.mark.parametrize("name", ["squeezenet", "shufflenet"])
