@@ -43,11 +43,7 @@ def check_beside_stock(function, name, step, dtype, mode):
     }
     assert {each for each in calls(stock) if each[0]} <= fusions
     assert ours.bytes_written <= 1.1 * stock.bytes_written
-    # A mesh of several axes does not say which holds the batch, which groups need to know.
-    if mode == "data by model" and name in ("groups", "multiplier"):
-        assert ours.count("all-gather") <= stock.count("all-gather")
-    else:
-        assert not ours.count("all-gather")
+    assert not ours.count("all-gather")
 
 
 @pytest.mark.parametrize(
