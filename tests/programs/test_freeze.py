@@ -143,7 +143,8 @@ def test_a_layer_that_hurts_stays_in_float(rng):
     )
     assert [row.is_int8 for row in quantized.report.rows] == [True, False]
     assert quantized.report.rows[1].error > 0.1
-    assert error(quantized(x[0], 1000.0), model(x[0], 1000.0)) == pytest.approx(
+    unseen = normal(rng, 16, 50, 8), 1000.0
+    assert error(quantized(*unseen), model(*unseen)) == pytest.approx(
         quantized.report.error, 0.3
     )
 

@@ -17,6 +17,7 @@ from jops.programs.quantizing.layers import Bytes, Key, Layer, Ranges
 from jops.shapes.dtypes import is_inexact
 
 MOST_BATCHES = 1000
+_FOLDS = 4
 
 Batch = tuple[list[Any], snapshots.Others]
 
@@ -78,7 +79,7 @@ class Calibration:
         self.layers: dict[Key, Layer] = {}
         self.products = 0
         self._expected: list[list[Any]] = []
-        ranges: dict[Key, Ranges] = {}
+        self._ranges: list[dict[Key, Ranges]] = []
         for number, (arrays, others) in enumerate(batches):
             outputs, seen = jax.device_get(self._observe(others, arrays))
             if not outputs:
@@ -91,11 +92,19 @@ class Calibration:
                     "`batches`."
                 )
             self._expected.append(outputs)
-            ranges |= {
-                k: each.joined(ranges[k]) if k in ranges else each for k, each in seen.items()
-            }
+            self._ranges.append(seen)
             step()
-        self.bytes = {k: Bytes.of(layer, ranges[k]) for k, layer in self.layers.items()}
+        self.bytes = self._bytes(self._ranges)
+
+    def _bytes(self, ranges: Sequence[dict[Key, Ranges]]) -> dict[Key, Bytes]:
+        """A layer that none of `ranges` has takes those of all batches."""
+        rules = {}
+        for key, layer in self.layers.items():
+            own, every = (
+                [each[key] for each in some if key in each] for some in (ranges, self._ranges)
+            )
+            rules[key] = Bytes.of(layer, functools.reduce(Ranges.joined, own or every))
+        return rules
 
     def _folded(self, others: snapshots.Others, arrays: Sequence[Any]) -> Program:
         return self._program(
@@ -126,8 +135,13 @@ class Calibration:
         return jnp.array([[jnp.sum((y - e) ** 2), jnp.sum(e**2)] for y, e in wide])
 
     @functools.cached_property
-    def _on_device(self) -> Any:
-        return jax.device_put(self.bytes)
+    def _without_fold(self) -> list[Any]:
+        """A batch is measured by the ranges of others, which clip it as they do new inputs."""
+        folds = range(min(_FOLDS, len(self._batches)))
+        others = (
+            [r for i, r in enumerate(self._ranges) if i % _FOLDS != fold] for fold in folds
+        )
+        return [jax.device_put(self._bytes(each)) for each in others]
 
     def error(self, chosen: np.ndarray, most: int = MOST_BATCHES) -> float:
         """With the `chosen` layers in int8, over at `most` that many evenly spread batches."""
@@ -135,7 +149,10 @@ class Calibration:
         for i in range(0, len(self._batches), -(-len(self._batches) // most)):
             (arrays, others), expected = self._batches[i], self._expected[i]
             totals += np.asarray(
-                self._compare(others, arrays, expected, self._on_device, list(chosen)), float
+                self._compare(
+                    others, arrays, expected, self._without_fold[i % _FOLDS], list(chosen)
+                ),
+                float,
             )
             self._step()
         return float(

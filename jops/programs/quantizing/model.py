@@ -16,7 +16,7 @@ from jops.programs.rows import Place
 from jops.shapes.arguments import frozen, positive_number
 from jops.shapes.errors import in_terms_of
 
-# Inputs that did not set the ranges are clipped now and then, and so err a little more.
+# The batches are only a sample, so other inputs may err a little more.
 _MARGIN = 0.9
 _BATCHES_PER_LAYER = 2
 
@@ -33,7 +33,8 @@ def quantize_model(
     Args:
         fn: As for `freeze`.
         batches: Up to 1000 typical inputs, each an array or a tuple of `fn`'s arguments.
-            A hundred images in all are usually enough.
+            Give several, since each is measured with the ranges of the others. A hundred
+            images in all are usually enough.
         tolerance: The relative L2 error that any float output may have.
 
     Returns:

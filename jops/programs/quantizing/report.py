@@ -29,7 +29,7 @@ class Report(Table):
     """It prints as text, and as a table in Jupyter.
 
     Attributes:
-        error: The relative L2 error of the worst output, over all batches.
+        error: The relative L2 error of the worst output, as estimated for new inputs.
         share: The part of all convolutions' products that is in int8.
     """
 
