@@ -148,6 +148,38 @@ def test_a_layer_that_hurts_stays_in_float(rng):
     assert 1e-3 < quantized.report.error < 0.03
 
 
+def test_one_example_sets_no_range_for_its_own_mean(rng):
+    first, second = normal(rng, 2, 1, 16, 16)
+
+    def model(x):
+        return jops.conv(jops.conv(x, first).mean(1, keepdims=True), second)
+
+    x = normal(rng, 9, 400, 16) + normal(rng, 9, 1, 16) / 8
+    quantized = jops.quantize_model(model, [x[:1]])
+    assert not quantized.report.rows[1].is_int8
+    assert error(quantized(x[1:]), model(x[1:])) < 0.05
+
+
+def test_a_single_batch_is_clipped_as_new_inputs_are(rng):
+    w, x = normal(rng, 1, 64, 8), rng.standard_t(3, (256, 4, 64)).astype("f")
+    quantized = jops.quantize_model(lambda x: jops.conv(x, w), [x[:4]])
+    assert error(quantized(x[4:]), x[4:] @ w[0]) < 0.05
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_an_input_that_is_not_finite_spoils_its_example(rng, model, bad):
+    def three(x, y):
+        return model(x), model(y), model(jnp.where(jnp.isfinite(x), x, 0))
+
+    x, y = normal(rng, 2, 8, 16, 16, 3)
+    quantized = jops.quantize_model(three, [(x, y), (y, x)])
+    assert quantized.report.share == 1
+    x[2, 5, 5, 1] = bad
+    spoilt, *others = quantized(x, y)
+    assert np.isnan(spoilt[2]).all()
+    assert all(np.isfinite(each).all() for each in (np.delete(spoilt, 2, 0), *others))
+
+
 ONES = np.ones((1, 5, 2), "f")
 
 

@@ -68,7 +68,9 @@ class Calibration:
     def __init__(
         self, model: Callable[..., Any], batches: Sequence[Batch], step: Callable[[], Any]
     ) -> None:
-        self._batches, self._step = batches, step
+        # A single batch counts as two, each of which has the ranges of one half of it.
+        self._parts = 2 if len(batches) == 1 else 1
+        self._batches, self._step = [*batches] * self._parts, step
         self._program = functools.cache(
             lambda others, specs: Program.of(
                 functools.partial(others.call, model), specs
@@ -91,8 +93,8 @@ class Calibration:
                     f"quantize_model: `fn` meets a NaN or an infinity on batch {number} of "
                     "`batches`."
                 )
-            self._expected.append(outputs)
-            self._ranges.append(seen)
+            self._expected += [outputs] * self._parts
+            self._ranges += seen
             step()
         self.bytes = self._bytes(self._ranges)
 
@@ -112,11 +114,13 @@ class Calibration:
         )
 
     def _observed(self, others: snapshots.Others, arrays: Sequence[Any]) -> Any:
-        program, ranges = self._folded(others, arrays), {}
+        program = self._folded(others, arrays)
+        ranges: list[dict[Key, Ranges]] = [{} for _ in range(self._parts)]
 
         def sums(layer: Layer) -> jax.Array:
             self.layers.setdefault(layer.key, layer.without_arrays())
-            ranges[layer.key] = Ranges.of(layer.given.a)
+            for part, each in enumerate(ranges):
+                each[layer.key] = Ranges.of(layer.given.a, part, self._parts)
             return layer.as_it_is()
 
         self.products = self.products or sum(map(work.products, live(opened(program.closed))))

@@ -30,6 +30,8 @@ Key: TypeAlias = tuple[bytes, int]
 # absorb the difference, which costs a depthwise layer nothing. The rest is headroom.
 _OWN_SHARE, _OWN_SHARE_IF_DEPTHWISE = 0.5, 0.75
 _NARROWEST = 2.0**-8
+# For an input that was only seen to be zero. Any other value is then clipped, and errs.
+_NO_STEP = 2.0**-40
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,7 +92,7 @@ def _fits(g: ConvGeometry) -> bool:
 
 
 class Ranges(NamedTuple):
-    """Of each channel of a layer's input."""
+    """Of each channel of a layer's input. They include zero."""
 
     low: Any
     high: Any
@@ -98,9 +100,13 @@ class Ranges(NamedTuple):
     count: Any
 
     @classmethod
-    def of(cls, x: jax.Array) -> "Ranges":
+    def of(cls, x: jax.Array, part: int, parts: int) -> "Ranges":
+        """Of one of some equal `parts` of its cells. One cell leaves the first part none."""
         rows = x.reshape(-1, x.shape[-1]).astype(np.float32)
-        return cls(rows.min(0), rows.max(0), rows.sum(0), float(len(rows)))
+        rows = rows[part * len(rows) // parts : (part + 1) * len(rows) // parts]
+        return cls(
+            rows.min(0, initial=0), rows.max(0, initial=0), rows.sum(0), float(len(rows))
+        )
 
     def joined(self, other: "Ranges") -> "Ranges":
         return Ranges(
@@ -130,7 +136,7 @@ class Bytes(NamedTuple):
     @classmethod
     def of(cls, layer: Layer, ranges: Ranges) -> "Bytes":
         weights = layer.given.b.array
-        g, (low, high) = layer.geometry, (np.minimum(ranges.low, 0), np.maximum(ranges.high, 0))
+        g, low, high = layer.geometry, ranges.low, ranges.high
         w = weights.astype(np.float32).reshape(-1, g.group_in, g.groups, g.group_out)
         w = w.transpose((0, 2, 3, 1) if layer.is_transposed else (0, 2, 1, 3))
         reach = np.maximum(high, -low)
@@ -138,15 +144,15 @@ class Bytes(NamedTuple):
         units = np.maximum(reach / (reach.max() or 1), _NARROWEST) ** share
         low, high = (low / units).min(), (high / units).max()
         if layer.is_transposed:
-            step, zero_point = max(high, -low) / 127 or 1, 0
+            step, zero_point = max(high, -low) / 127 or _NO_STEP, 0
         else:
-            step = (high - low) / 255 or 1
+            step = (high - low) / 255 or _NO_STEP
             zero_point = np.rint(-low / step)
         steps = (units * step).astype(np.float32)
         w = w * steps.reshape(g.groups, -1, 1)
         scales = abs(w).max((0, 2), keepdims=True) / 127
         rounded = np.rint(w / np.where(scales == 0, 1, scales))
-        means = (ranges.total / ranges.count / steps).reshape(g.groups, -1, 1)
+        means = (ranges.total / max(ranges.count, 1) / steps).reshape(g.groups, -1, 1)
         # An output of a transposed layer meets only some of the taps.
         phases = math.prod(each.stride for each in g.windows) if layer.is_transposed else 1
         correction = ((w - rounded * scales) * means).sum((0, 2)).ravel() / phases

@@ -12,12 +12,13 @@ from jops.programs.freeze import over_arrays
 from jops.programs.quantizing import calibration, choice, layers
 from jops.programs.quantizing.layers import Bytes, Key, Layer
 from jops.programs.quantizing.report import Choice, Report
+from jops.programs.quantizing.spoiling import Spoiling
 from jops.programs.rows import Place
 from jops.shapes.arguments import frozen, positive_number
 from jops.shapes.errors import in_terms_of
 
 # The batches are only a sample, so other inputs may err a little more.
-_MARGIN = 0.9
+_MARGIN, _MARGIN_FOR_ONE_EXAMPLE = 0.9, 0.7
 _BATCHES_PER_LAYER = 2
 
 
@@ -33,8 +34,7 @@ def quantize_model(
     Args:
         fn: As for `freeze`.
         batches: Up to 1000 typical inputs, each an array or a tuple of `fn`'s arguments.
-            Give several, since each is measured with the ranges of the others. A hundred
-            images in all are usually enough.
+            A hundred images in all are usually enough.
         tolerance: The relative L2 error that any float output may have.
 
     Returns:
@@ -44,7 +44,7 @@ def quantize_model(
         ValueError: There is no batch, or a NaN in one, or no convolution in `fn`.
 
     Examples:
-        >>> x = jnp.linspace(0, 1, 64).reshape(1, 16, 4)
+        >>> x = jnp.sin(jnp.arange(64.0)).reshape(1, 16, 4)
         >>> small = jops.quantize_model(lambda x: jops.conv(x, jnp.ones((3, 4, 8))), [x])
         >>> small(x).shape, small.report.share
         ((1, 14, 8), 1.0)
@@ -52,7 +52,7 @@ def quantize_model(
     from tqdm import tqdm  # It takes as long to import as the rest of jops.
 
     with in_terms_of("quantize_model"):
-        limit = _MARGIN * positive_number(frozen(tolerance, "tolerance"), "tolerance")
+        limit = positive_number(frozen(tolerance, "tolerance"), "tolerance")
     model, every = snapshots.taken(fn, "quantize_model"), calibration.read(batches)
     with tqdm(desc="Calibrating", total=len(every), unit="run", leave=False) as bar:
         trial = calibration.Calibration(model, every, bar.update)
@@ -67,13 +67,15 @@ def quantize_model(
                 "real inputs."
             )
         bar.set_description("Measuring layers")
-        bar.reset(len(found) * min(len(every), _BATCHES_PER_LAYER))
+        bar.reset(len(found) * _BATCHES_PER_LAYER)
         alone = np.array(
             [trial.error(row, _BATCHES_PER_LAYER) for row in np.eye(len(found), dtype=bool)]
         )
         bar.set_description("Choosing layers")
         bar.reset(np.inf)
         products = np.array([layer.geometry.products for layer in found], float)
+        is_one = len(every) == 1 and all(layer.geometry.batch == 1 for layer in found)
+        limit *= _MARGIN_FOR_ONE_EXAMPLE if is_one else _MARGIN
         chosen = choice.in_bytes(alone, products, trial.error, limit)
         error = trial.error(chosen)
     plan = {
@@ -100,8 +102,11 @@ def quantize_model(
 
 def _run(plan: Mapping[Key, Bytes], function: Callable[..., Any], arrays: Sequence[Any]) -> Any:
     rounded: dict[Any, tuple[Any, jax.Array]] = {}
+    program = Program.of(function, arrays).folded(arrays)
+    spoiling = Spoiling(program)
 
     def sums(layer: Layer) -> jax.Array:
+        spoiling.watch(layer.eqn, layer.given.a)
         if (rule := plan.get(layer.key)) is None:
             return layer.as_it_is()
         # Layers that round one input alike share its bytes.
@@ -110,4 +115,4 @@ def _run(plan: Mapping[Key, Bytes], function: Callable[..., Any], arrays: Sequen
             rounded[key] = x, rule.rounded(layer).astype(dtype)
         return rule.sums(layer, rounded[key][1])
 
-    return layers.run(Program.of(function, arrays).folded(arrays), arrays, sums)
+    return spoiling.applied(layers.run(program, arrays, sums))

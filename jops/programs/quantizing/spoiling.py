@@ -1,0 +1,57 @@
+"""Carries the NaNs and infinities of a model's inputs past its bytes, which hold neither."""
+
+import collections
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import JaxprEqn, Var
+
+from jops.primitives.fused import fused_p
+from jops.programs.constants import Program
+from jops.programs.jaxprs import is_variable, live, opened
+from jops.shapes.dtypes import is_inexact
+
+
+class Spoiling:
+    """It looks where an input first meets a convolution, as the model may clean it before."""
+
+    def __init__(self, program: Program) -> None:
+        jaxpr = opened(program.closed)
+        inputs = zip(jaxpr.invars, program.closed.in_avals, strict=True)
+        raw = {v for v, aval in inputs if is_inexact(aval.dtype)}
+        entries: dict[Any, set[Var]] = collections.defaultdict(set)
+        for eqn in live(jaxpr):
+            read = list(filter(is_variable, eqn.invars))
+            # The other operands of a convolution only meet its sums.
+            entered = raw.intersection(eqn.invars[:1] if eqn.primitive is fused_p else ())
+            for v in eqn.outvars:
+                entries[v].update(entered, *map(entries.__getitem__, read))
+            if not raw.isdisjoint(read[eqn.primitive is fused_p :]):
+                raw.update(eqn.outvars)
+        self._of_outputs = [entries[v] if is_variable(v) else set() for v in jaxpr.outvars]
+        self._entries = set().union(*self._of_outputs)
+        self._spoilt: dict[Any, jax.Array] = {}
+        self._batches: set[Any] = set()
+
+    def watch(self, eqn: JaxprEqn, x: jax.Array) -> None:
+        """`x` is the input of the convolution `eqn`."""
+        self._batches.add(x.shape[0])
+        if eqn.invars[0] in self._entries:
+            sums = x.sum(range(1, x.ndim), np.float32)
+            self._spoilt[eqn.invars[0]] = ~jnp.isfinite(sums)
+
+    def applied(self, outputs: Any) -> Any:
+        """With NaNs for each spoilt example, or everywhere if the examples cannot be told."""
+        leaves, structure = jax.tree.flatten(outputs)
+        return jax.tree.unflatten(structure, map(self._output, leaves, self._of_outputs))
+
+    def _output(self, y: Any, entries: set[Var]) -> Any:
+        if not is_inexact(jax.typeof(y).dtype):
+            return y
+        for flags in (each for v, each in self._spoilt.items() if v in entries):
+            has_examples = self._batches == set(y.shape[:1])
+            where = flags.reshape(-1, *[1] * (y.ndim - 1)) if has_examples else flags.any()
+            y = jnp.where(where, np.nan, y)
+        return y
