@@ -19,8 +19,8 @@ from jops.codegen.values import FLOAT, INDEX, Index, Value
 from jops.codegen.views import CHECK, View
 
 _HANDLER = "jops_handler"
-# About as long as it takes to wake a thread.
-_CYCLES_PER_WORKER = 60_000
+# About as long as it takes to wake a thread. One of XLA's is still awake from the last kernel.
+_CYCLES_PER_WORKER, _CYCLES_FOR_TWO = 60_000, 12_000
 
 _registered: set[str] = set()
 _registering = threading.Lock()
@@ -28,7 +28,8 @@ _registering = threading.Lock()
 
 def workers_for(cycles: float) -> int:
     """How many threads a job of this many cycles on one core repays."""
-    return int(min(max(cycles // _CYCLES_PER_WORKER, 1), machine.current().workers))
+    workers = max(cycles // _CYCLES_PER_WORKER, 1) + (cycles > _CYCLES_FOR_TWO)
+    return int(min(workers, machine.current().workers))
 
 
 class Kernel:

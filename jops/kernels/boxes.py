@@ -13,7 +13,7 @@ from jops.shapes.sizes import ceil_div
 CACHE = 2**18
 """The floats in a core's second-level cache, on the processors that kernels are tuned for."""
 _ITEMS_PER_WORKER = 12
-_CYCLES_PER_ITEM = 25_000
+_CYCLES_PER_ITEM = 8_000
 
 
 def length(start: Index, size: Index, total: Index) -> Index:
