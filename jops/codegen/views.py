@@ -223,16 +223,14 @@ class View:
         """The first element in every lane."""
         return splat(self.get(), machine.current().lanes)
 
-    def prefetch(self) -> None:
-        """Starts to bring the first element into the cache."""
-        call(
-            "void",
-            "llvm.prefetch.p0",
-            f"ptr {self._advanced(self._offset)}",
-            "i32 0",
-            "i32 3",
-            "i32 1",
-        )
+    def prefetch(self, level: int = 1) -> None:
+        """Starts to bring the first element into that cache. It may lie outside the array."""
+        address = f"ptr {self._advanced(self._offset)}"
+        call("void", "llvm.prefetch.p0", address, "i32 0", f"i32 {4 - level}", "i32 1")
+
+    def onward(self, start: Index, *axes: tuple[Index, int]) -> "View":
+        """The memory from `start` elements on, with these sizes and strides, to prefetch."""
+        return self._with(axes, start)
 
     def _mask(self, lanes: int) -> tuple[Index, Value | None]:
         (count,), (stride,) = self.shape, self.strides

@@ -16,6 +16,9 @@ LONGEST_SUM = 384
 It also holds the sum of this many products of bytes exactly.
 """
 _MOST_ROWS = 12
+_ROWS_PER_TILE = 0.5
+"""Starting and ending a tile costs about as much."""
+_MOST_PREFETCHING_TILES, _FLOATS_PER_LINE = 36, 16
 
 
 class Tile:
@@ -53,6 +56,12 @@ def rows_for(columns: int) -> int:
     return min(3 * registers // 4 // columns, _MOST_ROWS, 5 * registers // 8)
 
 
+def rows_of(count: int, most: int) -> int:
+    """Up to `most`, or a few less if they leave fewer to spare in a last tile of `count`."""
+    options = range(min(most, count), min(most * 2 // 3, count) - 1, -1)
+    return min(options, key=lambda rows: ceil_div(count, rows) * (rows + _ROWS_PER_TILE))
+
+
 def panel_for(width: int, most: int | None = None) -> int:
     """How many channels one tile takes, of `width` in all."""
     m = machine.current()
@@ -71,16 +80,39 @@ def panel_widths(start: Index, panel: int, total: int) -> Iterator[int]:
             yield total - whole
 
 
-def product(rows: Sequence[View], matrix: View, width: int, words: str | None = None) -> Tile:
+def following(matrix: View, tile: Index, tiles: int, row: View) -> list[View]:
+    """One tile's share of the memory after a packed `matrix`, where the next one lies.
+
+    With few tiles, the first would otherwise spend most of their time waiting for it.
+    """
+    if tiles > _MOST_PREFETCHING_TILES:
+        return []
+    (count, depth), (runs, run, panel) = row.shape, matrix.shape
+    step = min(ceil_div(panel, tiles), _FLOATS_PER_LINE)
+    start = runs * run * (panel + tile * step)
+    return [matrix.onward(start, (count, run * step), (depth, step))]
+
+
+def product(
+    rows: Sequence[View],
+    matrix: View,
+    width: int,
+    words: str | None = None,
+    ahead: Sequence[View] = (),
+) -> Tile:
     """Each row is `(runs, depth)`, and `matrix` is `(runs, depth, width or more)`.
 
-    Each vector of the matrix is loaded once for all rows.
+    Each vector of the matrix is loaded once for all rows. What lies `ahead` is shaped as a row,
+    and is prefetched meanwhile.
     """
     vectors = ceil_div(width, machine.current().lanes)
     sums, (count, depth) = Tile(len(rows), vectors, words), rows[0].shape
     for run in loop(count):
         scalars, weights = [row[run] for row in rows], matrix[run]
+        coming = [each[run] for each in ahead]
         for k in loop(depth):
+            for each in coming:
+                each[k].prefetch(level=2)
             right = [each.load() for each in weights[k].vectors()[:vectors]]
             sums.add_outer((each[k].broadcast() for each in scalars), right)
     return sums

@@ -17,11 +17,13 @@ from jops.kernels.partial_sums import element_for
 from jops.kernels.tile import (
     LONGEST_SUM,
     Tile,
+    following,
     inner_products,
     panel_for,
     panel_widths,
     product,
     rows_for,
+    rows_of,
 )
 from jops.kernels.walk import Walk
 from jops.shapes.layout import Shape
@@ -122,6 +124,8 @@ class Products:
     def __init__(self, kernel: Kernel, blocking: Blocking, pixels: int) -> None:
         b = self._blocking = blocking
         self._kernel, self._is_shared = kernel, False
+        self._rows = b.rows if b.along_depth else rows_of(pixels, b.rows)
+        self._tiles = ceil_div(pixels, self._rows)
         self._tables = [kernel.table(b.all_runs) for _ in range(2)]
         self._packed = kernel.scratch(b.packed_shape)
         self._sums = None
@@ -211,26 +215,29 @@ class Products:
         ends: tuple[Index, Index],
     ) -> None:
         b, (pixels, width), (is_first, is_last) = self._blocking, target.shape, ends
-        for first in loop(0, pixels, b.rows):
+        for first in loop(0, pixels, self._rows):
             # The rows of a last tile that are not needed repeat the last pixel.
-            rows = [minimum(first + i, pixels - 1) if i else first for i in range(b.rows)]
+            rows = [minimum(first + i, pixels - 1) if i else first for i in range(self._rows)]
             operands = [runs[row] for row in rows], packed, width
+            ahead = []
+            if self._is_shared and not b.along_depth:
+                ahead = following(packed, first // self._rows, self._tiles, runs[first])
             for _ in when(epilogue.has_whole_extras and is_last):
                 epilogue.prefetch([target[row] for row in rows])
             sums = (
                 inner_products(*operands)
                 if b.along_depth
-                else product(*operands, b.signature.words)
+                else product(*operands, b.signature.words, ahead)
             )
             if self._sums is None:
                 epilogue.store(sums.values(), [target[row] for row in rows])
                 continue
-            totals = self._sums.narrow(0, first, b.rows)
+            totals = self._sums.narrow(0, first, self._rows)
             if b.along_depth:
                 _add_lanes(sums, totals, width, restart=is_first)
             else:
                 sums.add_to(totals, restart=is_first)
-            count = minimum(b.rows, pixels - first)
+            count = minimum(self._rows, pixels - first)
             for i in loop(select(is_last, count, 0)):
                 vectors = [each.load() for each in totals[i, :width].vectors()]
                 epilogue.store([vectors], [target[first + i]])

@@ -16,7 +16,15 @@ from jops.kernels.direct.products import Blocking, Products
 from jops.kernels.epilogue import Epilogue, Signature
 from jops.kernels.operands import Operands
 from jops.kernels.patch import copying_cost, pitch_for
-from jops.kernels.tile import LONGEST_SUM, panel_for, panel_widths, product, rows_for
+from jops.kernels.tile import (
+    LONGEST_SUM,
+    following,
+    panel_for,
+    panel_widths,
+    product,
+    rows_for,
+    rows_of,
+)
 from jops.kernels.winograd.cells import Cells, list_pixels
 from jops.kernels.winograd.matrices import reader, transform
 from jops.kernels.winograd.tiling import Tiling
@@ -74,7 +82,7 @@ class _Across:
         )
         self.operands = Operands.across(kernel, walk, signature)
         self.boxes, self.panel, is_shared = _shares(tiling, kernel.workers)
-        self.panels, self.rows = ceil_div(walk.width, self.panel), rows_for(self.panel // lanes)
+        self.panels = ceil_div(walk.width, self.panel)
         channels = even_piece(walk.depth, LONGEST_SUM // 3 if is_shared else 64, lanes)
         self.weights = Weights(kernel, tiling, channels, self.panel)
         self.cells = Cells(
@@ -82,14 +90,18 @@ class _Across:
         )
 
         tiles = math.prod(tiling.counts(tiling.rounded_up(self.boxes.shape)))
-        slots = ceil_div(tiles, self.rows) * self.rows + 1
+        self.rows = rows_of(tiles, rows_for(self.panel // lanes))
+        self.passes = ceil_div(tiles, self.rows)
+        """Of a register tile over a block of weights."""
+        slots = self.passes * self.rows + 1
         depth = (math.prod(tiling.folds), pitch_for(walk.depth))
         self.inputs = kernel.scratch((*tiling.points, depth[0], slots, depth[1]))
         self.sums = kernel.scratch((*tiling.points, slots, self.panel))
         self.between = kernel.scratch((*tiling.points, lanes))
-        wanted = kernel.workers * (1 + (kernel.workers > 1))
-        self.share = ceil_div(self.panels, ceil_div(wanted, self.boxes.count * walk.groups))
-        """The panels in one item."""
+        self.share = ceil_div(
+            self.panels, ceil_div(kernel.workers, self.boxes.count * walk.groups)
+        )
+        """The panels in one item. Each item transforms its cells anew, so there are few."""
         self.direct = Products(
             kernel, Blocking(walk, False, False, self.panel, signature), self.boxes.size
         )
@@ -169,7 +181,10 @@ class _Across:
             for first in loop(0, inputs.shape[1], self.rows):
                 rows = [inputs[point, first:][i][None] for i in range(self.rows)]
                 totals = self.sums.merge(0, 2)[point].narrow(0, first, self.rows)
-                product(rows, weights[point][None], width).add_to(totals, restart=is_first)
+                matrix, ahead = weights[point][None], []
+                if self.shared:
+                    ahead = following(matrix, first // self.rows, self.passes, rows[0])
+                product(rows, matrix, width, ahead=ahead).add_to(totals, restart=is_first)
 
     def _finish(self, sums: View, outputs: View, epilogue: Epilogue, panel: Index) -> None:
         lanes, total = machine.current().lanes, self.tiling.walk.width

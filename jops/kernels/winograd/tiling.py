@@ -23,7 +23,7 @@ from jops.shapes.sizes import ceil_div
 
 _MOST_POINTS = 36
 _MOST_DEPTH = 8192
-_FLOATS_PER_CYCLE = 2
+_FLOATS_PER_CYCLE = 3
 _CYCLES_PER_POINT = 7
 """To transform one vector of one point, with its share of copying."""
 
