@@ -4,7 +4,7 @@ import ctypes
 from typing import Any
 
 from jops.codegen.function import writing
-from jops.codegen.values import INDEX, INT32, Index, Value, as_value, constant
+from jops.codegen.values import INDEX, INT32, Index, Value, as_value, call, constant
 
 
 def address_of(symbol: str) -> Value:
@@ -70,3 +70,15 @@ class Record:
     def fetch_add(self, amount: Index) -> Value:
         add = f"atomicrmw add ptr {pointer(self.address)}, {as_value(amount)} acq_rel"
         return Value(writing().fresh(add), INDEX)
+
+
+def prefetch(address: Value, level: int = 1) -> None:
+    """Starts to bring a line into that level of the cache. Any address is safe."""
+    call(
+        "void",
+        "llvm.prefetch.p0",
+        f"ptr {pointer(address)}",
+        "i32 0",
+        f"i32 {4 - level}",
+        "i32 1",
+    )

@@ -223,10 +223,9 @@ class View:
         """The first element in every lane."""
         return splat(self.get(), machine.current().lanes)
 
-    def prefetch(self, level: int = 1) -> None:
-        """Starts to bring the first element into that cache. It may lie outside the array."""
-        address = f"ptr {self._advanced(self._offset)}"
-        call("void", "llvm.prefetch.p0", address, "i32 0", f"i32 {4 - level}", "i32 1")
+    def address(self) -> Value:
+        """That of the first element."""
+        return address_of(self._advanced(self._offset))
 
     def onward(self, start: Index, *axes: tuple[Index, int]) -> "View":
         """The memory from `start` elements on, with these sizes and strides, to prefetch."""

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from jops.codegen.control import unravel
-from jops.codegen.values import Index, minimum
+from jops.codegen.values import Index, minimum, select
 from jops.shapes.layout import Shape
 from jops.shapes.sizes import ceil_div
 
@@ -63,6 +63,11 @@ class Boxes:
     def __getitem__(self, number: Index) -> Box:
         starts = [i * n for i, n in zip(unravel(number, self.counts), self.shape, strict=True)]
         return Box(starts, list(map(length, starts, self.shape, self.grid)))
+
+    def after(self, number: Index, is_wanted: Index = True) -> Box:
+        """The next box. It is empty after the last, or unless it `is_wanted`."""
+        starts, (samples, *sizes) = self[minimum(number + 1, self.count - 1)]
+        return Box(starts, [select(is_wanted & (number + 1 < self.count), samples, 0), *sizes])
 
     def cut(self, cost: Callable[[Shape], float], units: Shape | None = None) -> "Boxes":
         """Smaller boxes, cut along the axis that adds least to the `cost` of them all."""

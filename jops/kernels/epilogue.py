@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from jops.codegen import machine
 from jops.codegen.kernel import Kernel
+from jops.codegen.records import prefetch
 from jops.codegen.storage import BYTES
 from jops.codegen.values import FLOAT, INT32, Index, Value
 from jops.codegen.views import View
@@ -85,11 +86,16 @@ class Epilogue:
     def has_whole_extras(self) -> bool:
         return any(x.ndim > 1 for x in self.extras)
 
+    def touched(self, target: View) -> list[View]:
+        """What `store` will load and store, for a part of the first result."""
+        others = (*(x for x in self.extras if x.ndim > 1), *self.results[1:])
+        return [*map(target.within, others), target]
+
     def prefetch(self, rows: Sequence[View]) -> None:
         """What `store` will load. It could not otherwise overlap the products before it."""
         for row, extra in itertools.product(rows, (x for x in self.extras if x.ndim > 1)):
             for each in row.within(extra).vectors():
-                each.prefetch()
+                prefetch(each.address())
 
     def store(self, sums: Sequence[Sequence[Value]], rows: Sequence[View]) -> None:
         """Each row of the first result gets one list of vectors. A row may be stored twice."""

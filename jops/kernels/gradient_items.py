@@ -69,11 +69,11 @@ class Shares:
 
 def each_box(
     kernel: Kernel, shares: Shares, boxes: Boxes, signature: Signature
-) -> Iterator[tuple[Operands, Box, Index]]:
+) -> Iterator[tuple[Operands, Box, Index, Box]]:
     """The whole kernel, around a body that adds one box to one block of the gradient.
 
-    The body gets the block's channels of each array, the box, and the block's first column.
-    The bias's gradient is summed here, while the box is in the cache.
+    The body gets the block's channels of each array, the box, the block's first column
+    and the next box. The bias's gradient is summed here, while the box is in the cache.
     """
     walk, phase, has_bias = shares.walk, [0] * shares.walk.rank, signature.has_bias
     x, dy = (_data(kernel, each, signature) for each in (walk.source_shape, walk.target_shape))
@@ -96,7 +96,7 @@ def each_box(
         for _ in when(is_first):
             fill(cast(View, bias))
         for number in loop(*sums[0].boxes(part)):
-            yield arrays, boxes[number], columns[0]
+            yield arrays, boxes[number], columns[0], boxes.after(number)
             for _ in when(is_first):
                 pixels = arrays.targets_of(boxes[number], phase).flatten(
                     0, walk.rank + 1, table

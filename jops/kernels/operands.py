@@ -45,16 +45,18 @@ class Operands:
 
     def items(
         self, kernel: Kernel, boxes: Boxes, panels: int, share: int
-    ) -> Iterator[tuple["Operands", Box, Index, tuple[Index, Index]]]:
+    ) -> Iterator[tuple["Operands", Box, Index, tuple[Index, Index], Box]]:
         """A phase whose items are a box, a group and a `share` of the panels.
 
-        Each gets the group's arrays, the box, the group, and its first panel and their end.
+        Each gets the group's arrays, the box, the group, its first panel and their end, and
+        the box that the next item will be the first to read, if it is of the same channels.
         """
         for number, group, first in kernel.parallel(
             boxes.count, self.walk.groups, ceil_div(panels, share)
         ):
             some = first * share, minimum((first + 1) * share, panels)
-            yield self.group(group), boxes[number], group, some
+            is_last = self.walk.groups == 1 and some[1] >= panels
+            yield self.group(group), boxes[number], group, some, boxes.after(number, is_last)
 
     def group(self, number: Index) -> "Operands":
         walk, outputs = self.walk, self.walk.geometry.group_out

@@ -163,6 +163,19 @@ class Patch:
                     fill(line[place + start : place + stop].merge(0, 2), padding)
         return self._memory[: box.sizes[0], ..., : source.shape[-1]]
 
+    def region(self, source: View, box: Box) -> View:
+        """The cells of the source that `read` reads, or none if they are scattered."""
+        source = source.narrow(0, box.starts[0], box.sizes[0])
+        for i, (span, start) in enumerate(zip(self.spans, box.starts[1:], strict=True), 1):
+            axis = span.axis
+            step = axis.stride if axis.window.size == 1 else 1
+            first = span.cell(start, 0)
+            count = span.positions if axis.window.size == 1 else span.size * (not span.by_tap)
+            low = clip(ceil_div(-first, step), 0, count)
+            high = clip(ceil_div(axis.cells - first, step), low, count)
+            source = source.narrow(i, first + low * step, high - low, step)
+        return source
+
     def windows(self, cells: View, counts: Sequence[Index], phase: Sequence[Index]) -> View:
         """`(samples, *positions, *taps, channels)`, with the taps of one phase."""
         for i in reversed(range(len(self.spans))):

@@ -4,8 +4,9 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from jops.codegen import machine
 from jops.codegen.control import Variable, loop, when
+from jops.codegen.records import prefetch
 from jops.codegen.storage import BYTES, add_products
-from jops.codegen.values import FLOAT, INT32, Index, Value, constant, pinned
+from jops.codegen.values import FLOAT, INDEX, INT32, Index, Value, constant, pinned
 from jops.codegen.views import View
 from jops.kernels.boxes import even_piece
 from jops.shapes.sizes import ceil_div
@@ -102,8 +103,8 @@ def product(
 ) -> Tile:
     """Each row is `(runs, depth)`, and `matrix` is `(runs, depth, width or more)`.
 
-    Each vector of the matrix is loaded once for all rows. What lies `ahead` is shaped as a row,
-    and is prefetched meanwhile.
+    Each vector of the matrix is loaded once for all rows. Each view `ahead` is shaped as a row,
+    and is prefetched meanwhile, or else holds the addresses to prefetch.
     """
     vectors = ceil_div(width, machine.current().lanes)
     sums, (count, depth) = Tile(len(rows), vectors, words), rows[0].shape
@@ -112,7 +113,7 @@ def product(
         coming = [each[run] for each in ahead]
         for k in loop(depth):
             for each in coming:
-                each[k].prefetch(level=2)
+                prefetch(each[k].get() if each.element == INDEX else each[k].address(), level=2)
             right = [each.load() for each in weights[k].vectors()[:vectors]]
             sums.add_outer((each[k].broadcast() for each in scalars), right)
     return sums

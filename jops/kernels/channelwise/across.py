@@ -33,6 +33,7 @@ def write_across(walk: Walk, signature: Signature) -> Program:
         ):
             for start, _ in layout.vectors(count):
                 here, width = layout.from_channel(row, start), layout.lanes.channels
+                layout.prefetch(here, tile)
                 sums = _sums(layout, here, tile, totals)
                 slots = layout.lines.slots(tile)
                 for n in sorted({n for _, n in slots}, reverse=True):

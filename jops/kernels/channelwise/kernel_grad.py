@@ -50,6 +50,7 @@ def write_kernel_grad(walk: Walk, signature: Signature) -> Program:
                     here = layout.from_channel(row, start)._replace(
                         weights=row.weights.narrow(-1, place * lanes, lanes)
                     )
+                    layout.prefetch(here, tile)
                     _add_tile(layout, here, tile, [bias[place] for bias in of_box[1:]])
             for source, target in zip(of_box, of_part, strict=True):
                 for index in grid(target.shape[:-1]):

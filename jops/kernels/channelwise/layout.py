@@ -1,6 +1,7 @@
 """How a channelwise kernel cuts its work into blocks of channels, boxes and tiles."""
 
 import functools
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -8,6 +9,7 @@ from typing import NamedTuple
 from jops.codegen import machine
 from jops.codegen.control import grid, loop
 from jops.codegen.kernel import Kernel, workers_for
+from jops.codegen.records import prefetch
 from jops.codegen.values import Index, maximum, minimum, select
 from jops.codegen.views import View
 from jops.kernels.boxes import CACHE, Box, Boxes, even_piece, items_for
@@ -18,6 +20,7 @@ from jops.kernels.walk import Walk
 from jops.shapes.sizes import ceil_div
 
 _MOST_TILES = 256
+_LONGEST_PREFETCHED_STRIDE = 2
 
 
 def refusal(walk: Walk) -> str | None:
@@ -126,6 +129,20 @@ class Layout:
         return cells.flatten(0, rank, self._tables[0]), weights.flatten(
             0, rank, self._tables[1]
         )
+
+    def prefetch(self, row: Row, tile: LineTile) -> None:
+        """What the same tile of the next row is the first to read and to write."""
+        walk = self.walk
+        if walk.rank == 1:
+            return
+        outer, last = walk.axes[-2:]
+        for i, _ in self.lines.slots(tile):
+            prefetch(row.target[last.targets + i].address(), level=2)
+        if self.in_place and max(outer.stride, last.stride) <= _LONGEST_PREFETCHED_STRIDE:
+            cells = row.cells[maximum(row.cells.shape[0] - 1, 0)]
+            count = ceil_div(tile.targets * last.stride, last.spacing)
+            for line, i in itertools.product(range(outer.stride), range(count)):
+                prefetch(cells[(line + 1) * last.cells + i].address(), level=2)
 
     def vectors(self, count: Index) -> Iterator[tuple[Index, Index]]:
         """Each one's first channel, and how many of its channels the one before had."""

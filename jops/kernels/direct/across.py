@@ -10,6 +10,7 @@ from jops.codegen.values import FLOAT
 from jops.kernels.boxes import CACHE, Boxes, items_for
 from jops.kernels.direct.products import Blocking, Products, products_per_target
 from jops.kernels.epilogue import Signature
+from jops.kernels.lookahead import Lookahead
 from jops.kernels.operands import Operands
 from jops.kernels.patch import Patch, Span, cells_in, copying_cost, pitch_for
 from jops.kernels.walk import Walk
@@ -60,7 +61,8 @@ def write_across(walk: Walk, signature: Signature) -> Program:
     if is_copied or (blocking.along_depth and walk.depth % lanes):
         pitch = walk.depth if blocking.joined else pitch_for(walk.depth)
     patch = Patch(kernel, walk.axes, boxes.shape, pitch)
-    products = Products(kernel, blocking, boxes.size)
+    lookahead = None if blocking.along_depth else Lookahead(kernel, ("weights", "cells"))
+    products = Products(kernel, blocking, boxes.size, lookahead)
     has_idle_phases = math.prod(walk.phases) * walk.most_taps > 4 * math.prod(
         walk.geometry.taps
     )
@@ -68,7 +70,12 @@ def write_across(walk: Walk, signature: Signature) -> Program:
         products.share_weights(operands)
     tables = [kernel.table(boxes.size) for _ in range(2)]
 
-    for arrays, box, group, some in operands.items(kernel, boxes, blocking.panels, panels):
+    for arrays, box, group, some, coming in operands.items(
+        kernel, boxes, blocking.panels, panels
+    ):
+        if lookahead:
+            lookahead.ask("weights")
+            lookahead.ask("cells", patch.region(arrays.source, coming))
         zero = arrays.epilogue.zero_point if signature.words else None
         cells = patch.read(arrays.source, box, padding=zero.broadcast() if zero else 0)
         for phase in grid(walk.phases):

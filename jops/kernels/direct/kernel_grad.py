@@ -12,6 +12,7 @@ from jops.kernels.copying import pack
 from jops.kernels.direct.across import cycles
 from jops.kernels.epilogue import Signature
 from jops.kernels.gradient_items import Shares, each_box
+from jops.kernels.lookahead import Lookahead
 from jops.kernels.patch import Patch, cells_in, copying_cost, pitch_for
 from jops.kernels.tile import LONGEST_SUM, panel_for, panel_widths, product, rows_for
 from jops.kernels.walk import Walk
@@ -24,9 +25,14 @@ class Products:
     """Direct sums over a list of pixels."""
 
     def __init__(
-        self, kernel: Kernel, shares: Shares, pixels: int, words: str | None = None
+        self,
+        kernel: Kernel,
+        shares: Shares,
+        pixels: int,
+        words: str | None = None,
+        lookahead: Lookahead | None = None,
     ) -> None:
-        self._words = words
+        self._words, self._lookahead = words, lookahead
         self._shares, self._panel = shares, panel_for(shares.walk.width)
         self._pixels = even_piece(pixels, LONGEST_SUM)
         self._packed = kernel.scratch((self._pixels, self._panel))
@@ -55,7 +61,8 @@ class Products:
             rows = [
                 x[minimum(first + i, count - 1) if i else first][None] for i in range(height)
             ]
-            product(rows, self._packed[None], width, self._words).add_to(
+            ahead = [self._lookahead.take(rows[0])] if self._lookahead else []
+            product(rows, self._packed[None], width, self._words, ahead).add_to(
                 dw.narrow(0, first, count - first)
             )
 
@@ -82,10 +89,14 @@ def write_kernel_grad(walk: Walk, signature: Signature) -> Program:
         boxes.shape,
         pitch if is_copied or walk.source_shape[-1] % 128 == 0 else None,
     )
-    products = Products(kernel, shares, boxes.size, signature.words)
+    lookahead = Lookahead(kernel, ("box",))
+    products = Products(kernel, shares, boxes.size, signature.words, lookahead)
     tables, phase = [kernel.table(boxes.size) for _ in range(2)], [0] * walk.rank
 
-    for arrays, box, column in each_box(kernel, shares, boxes, signature):
+    for arrays, box, column, coming in each_box(kernel, shares, boxes, signature):
+        lookahead.ask(
+            "box", patch.region(arrays.source, coming), arrays.targets_of(coming, phase)
+        )
         windows = patch.windows(patch.read(arrays.source, box), box.sizes[1:], phase)
         products.add(
             windows.flatten(0, walk.rank + 1, tables[0]),

@@ -12,6 +12,7 @@ from jops.codegen.views import View
 from jops.kernels.boxes import even_piece, length
 from jops.kernels.copying import pack
 from jops.kernels.epilogue import Epilogue, Signature
+from jops.kernels.lookahead import Lookahead
 from jops.kernels.operands import Operands
 from jops.kernels.partial_sums import element_for
 from jops.kernels.tile import (
@@ -121,8 +122,15 @@ class Products:
     After `share_weights`, a phase of its own has packed them all instead.
     """
 
-    def __init__(self, kernel: Kernel, blocking: Blocking, pixels: int) -> None:
+    def __init__(
+        self,
+        kernel: Kernel,
+        blocking: Blocking,
+        pixels: int,
+        lookahead: Lookahead | None = None,
+    ) -> None:
         b = self._blocking = blocking
+        self._lookahead = lookahead
         self._kernel, self._is_shared = kernel, False
         self._rows = b.rows if b.along_depth else rows_of(pixels, b.rows)
         self._tiles = ceil_div(pixels, self._rows)
@@ -158,11 +166,21 @@ class Products:
         start = chunk * b.channels
         return view.narrow(axis + 2, start, length(start, b.channels, b.walk.depth))
 
-    def _pack(self, weights: View, panel: Index, place: View) -> None:
+    def _panel_of(self, weights: View, panel: Index) -> View:
         b = self._blocking
-        weights = weights.narrow(
+        return weights.narrow(
             -1, panel * b.panel, length(panel * b.panel, b.panel, b.walk.width)
         )
+
+    def _numbered(self, weights: View, number: Index, counts: Sequence[Index]) -> View:
+        """A block of a panel. After the last comes the first, for the next item."""
+        b = self._blocking
+        panel, chunk, part = unravel(number, (b.panels, *counts))
+        return self._panel_of(self._block(weights, 0, part * b.runs, chunk), panel % b.panels)
+
+    def _pack(self, weights: View, panel: Index, place: View) -> None:
+        b = self._blocking
+        weights = self._panel_of(weights, panel)
         place = place.transpose(0, 2) if b.along_depth else place
         for run, tap in grid(weights.shape[:2]):
             pack(weights[run, tap], place[run, tap * b.channels :])
@@ -195,6 +213,9 @@ class Products:
                 else:
                     packed = self._packed
                     self._pack(self._block(weights, 0, part * b.runs, chunk), panel, packed)
+                    if self._lookahead:
+                        coming = self._numbered(weights, panel * blocks + block + 1, counts)
+                        self._lookahead.ask("weights", coming)
                 runs = self._block(windows, 1, part * b.runs, chunk).merge(2, 4)
                 for width in panel_widths(panel * b.panel, b.panel, b.walk.width):
                     for _ in apart():
@@ -205,6 +226,12 @@ class Products:
                             operands.epilogue.narrow(panel * b.panel, width),
                             (equal(block, 0), equal(block, blocks - 1)),
                         )
+
+    def _ahead(self, row: View, packed: View, first: Index) -> list[View]:
+        ahead = (
+            following(packed, first // self._rows, self._tiles, row) if self._is_shared else []
+        )
+        return ahead or ([self._lookahead.take(row)] if self._lookahead else [])
 
     def _write_block(
         self,
@@ -219,15 +246,14 @@ class Products:
             # The rows of a last tile that are not needed repeat the last pixel.
             rows = [minimum(first + i, pixels - 1) if i else first for i in range(self._rows)]
             operands = [runs[row] for row in rows], packed, width
-            ahead = []
-            if self._is_shared and not b.along_depth:
-                ahead = following(packed, first // self._rows, self._tiles, runs[first])
             for _ in when(epilogue.has_whole_extras and is_last):
                 epilogue.prefetch([target[row] for row in rows])
             sums = (
                 inner_products(*operands)
                 if b.along_depth
-                else product(*operands, b.signature.words, ahead)
+                else product(
+                    *operands, b.signature.words, self._ahead(runs[first], packed, first)
+                )
             )
             if self._sums is None:
                 epilogue.store(sums.values(), [target[row] for row in rows])

@@ -14,6 +14,7 @@ from jops.codegen.views import Listing, View
 from jops.kernels.boxes import CACHE, Boxes, even_piece, items_for, length
 from jops.kernels.direct.products import Blocking, Products
 from jops.kernels.epilogue import Epilogue, Signature
+from jops.kernels.lookahead import Lookahead
 from jops.kernels.operands import Operands
 from jops.kernels.patch import copying_cost, pitch_for
 from jops.kernels.tile import (
@@ -106,6 +107,7 @@ class _Across:
             kernel, Blocking(walk, False, False, self.panel, signature), self.boxes.size
         )
         self.tables = [kernel.table(self.boxes.size) for _ in range(2)]
+        self.lookahead = Lookahead(kernel, ("weights", "targets", "cells"))
         self.shared: tuple[View, View] | None = None
         if is_shared or signature.has_fixed_weights:
             self._share_weights()
@@ -132,7 +134,9 @@ class _Across:
     def write(self) -> Program:
         tiling, walk, kernel = self.tiling, self.tiling.walk, self.kernel
         items = self.operands.items(kernel, self.boxes, self.panels, self.share)
-        for arrays, box, group, panels in items:
+        for arrays, box, group, panels, coming in items:
+            self.lookahead.ask("weights")
+            self.lookahead.ask("cells", self.cells.patch.region(arrays.source, coming))
             cells = self.cells.read(arrays.source, box)
             for phase in grid(walk.phases):
                 target = arrays.targets_of(box, phase)
@@ -141,6 +145,8 @@ class _Across:
                 for slot, tile in numbered(tiles):
                     self.cells.transform(windows, tile, self.inputs[:, :, :, slot])
                 for panel in loop(*panels):
+                    touched = arrays.epilogue.touched(self._panel_of(target, panel))
+                    self.lookahead.ask("targets", *touched)
                     tolerance = self._multiply(arrays, (group, *phase, panel), math.prod(tiles))
                     for slot, tile in numbered(tiles):
                         outputs = tiling.square(tiling.tile(target, tile))
@@ -159,13 +165,18 @@ class _Across:
         if not self.shared:
             taps = self._panel_of(arrays.taps_of(phase), panel)
             weights.start()
-        for number in loop(math.prod(weights.blocks)):
+        for number in loop(count := math.prod(weights.blocks)):
             fold, chunk = unravel(number, weights.blocks)
             if self.shared:
                 block = self.shared[0][*index, fold, chunk]
             else:
                 block = self.block
                 weights.transform(taps, fold, chunk, block)
+                later, *place = unravel(
+                    panel * count + number + 1, (self.panels, *weights.blocks)
+                )
+                coming = self._panel_of(arrays.taps_of(phase), later % self.panels)
+                self.lookahead.ask("weights", weights.part(coming, *place))
             start = chunk * weights.channels
             channels = length(start, weights.channels, self.tiling.walk.depth)
             inputs = self.inputs[:, :, fold].narrow(-1, start, channels).merge(0, 2)
@@ -181,9 +192,9 @@ class _Across:
             for first in loop(0, inputs.shape[1], self.rows):
                 rows = [inputs[point, first:][i][None] for i in range(self.rows)]
                 totals = self.sums.merge(0, 2)[point].narrow(0, first, self.rows)
-                matrix, ahead = weights[point][None], []
+                matrix, ahead = weights[point][None], [self.lookahead.take(rows[0])]
                 if self.shared:
-                    ahead = following(matrix, first // self.rows, self.passes, rows[0])
+                    ahead += following(matrix, first // self.rows, self.passes, rows[0])
                 product(rows, matrix, width, ahead=ahead).add_to(totals, restart=is_first)
 
     def _finish(self, sums: View, outputs: View, epilogue: Epilogue, panel: Index) -> None:

@@ -12,6 +12,7 @@ from jops.kernels.boxes import Box, Boxes, even_piece, length
 from jops.kernels.direct.kernel_grad import Products
 from jops.kernels.epilogue import Signature
 from jops.kernels.gradient_items import Shares, each_box
+from jops.kernels.lookahead import Lookahead
 from jops.kernels.patch import copying_cost, pitch_for
 from jops.kernels.tile import panel_for, panel_widths, product, rows_for
 from jops.kernels.winograd.cells import Cells, list_pixels
@@ -54,12 +55,18 @@ class _KernelGrad:
         self.between = kernel.scratch((*tiling.points, lanes))
         self.direct = Products(kernel, self.shares, self.boxes.size)
         self.tables = [kernel.table(self.boxes.size) for _ in range(2)]
+        self.lookahead = Lookahead(kernel, ("box",))
         self.even = kernel.table(slots)
 
     def write(self, signature: Signature) -> Program:
         walk, phase = self.tiling.walk, [0] * self.tiling.walk.rank
         patch = self.cells.patch
-        for arrays, box, column in each_box(self.kernel, self.shares, self.boxes, signature):
+        for arrays, box, column, coming in each_box(
+            self.kernel, self.shares, self.boxes, signature
+        ):
+            self.lookahead.ask(
+                "box", patch.region(arrays.source, coming), arrays.targets_of(coming, phase)
+            )
             cells, dy = self.cells.read(arrays.source, box), arrays.targets_of(box, phase)
             windows = patch.windows(cells, box.sizes[1:], phase)
             views = zip((windows, dy), self.tables, strict=True)
@@ -145,8 +152,9 @@ class _KernelGrad:
         for point in loop(inputs.shape[0]):
             for row in loop(0, inputs.shape[2], self.height):
                 x = inputs[point, :, row:].transpose(1)
+                rows = [x[i][None] for i in range(self.height)]
                 tile = product(
-                    [x[i][None] for i in range(self.height)], outputs[point][None], width
+                    rows, outputs[point][None], width, ahead=[self.lookahead.take(rows[0])]
                 )
                 tile.add_to(sums[point].narrow(0, row, self.height), restart=True)
 

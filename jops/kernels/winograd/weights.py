@@ -48,12 +48,17 @@ class Weights:
     def start(self) -> None:
         fill(self._filters)
 
+    def part(self, weights: View, fold: Index, chunk: Index) -> View:
+        """Those of one block."""
+        first = chunk * self.channels
+        channels = length(first, self.channels, self._tiling.walk.depth)
+        return self._tiling.fold(weights, fold).narrow(-2, first, channels)
+
     def transform(self, weights: View, fold: Index, chunk: Index, target: View) -> None:
         """`weights` is `(*taps, depth, width)`, for one phase and one panel."""
         tiling, lanes = self._tiling, machine.current().lanes
-        first = chunk * self.channels
-        channels = length(first, self.channels, tiling.walk.depth)
-        weights = tiling.fold(weights, fold).narrow(-2, first, channels)
+        weights = self.part(weights, fold, chunk)
+        channels = weights.shape[-2]
         exists = every(n > 0 for n in weights.shape[:-2])
         weights = tiling.square(weights)
         for i, j in grid(self._taps.shape[:2]):

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jops.codegen import machine
 from jops.codegen.storage import element_of
 from jops.kernels import channelwise, direct, winograd
 from jops.kernels.epilogue import Signature
@@ -186,7 +187,13 @@ def pick(problem: Problem) -> Lowering:
     # A channelwise kernel loads each weight for few products, so they must be in the cache.
     terms = math.prod(problem.geometry.taps) * walk.depth
     is_shallow = walk.depth == 1 or (walk.depth * walk.axes[-1].spacing <= 32 and terms <= 1024)
-    if is_shallow and channelwise.Lanes(walk).groups and not CHANNELWISE.refusal(problem):
+    is_matrix = walk.most_taps == walk.groups == 1 and walk.width >= machine.current().lanes
+    if (
+        is_shallow
+        and not is_matrix
+        and channelwise.Lanes(walk).groups
+        and not CHANNELWISE.refusal(problem)
+    ):
         options.append((channelwise.Lanes(walk).cycles(), CHANNELWISE))
     is_deep = walk.depth >= _FEWEST_TRANSFORMED_CHANNELS
     if (
