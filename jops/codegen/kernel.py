@@ -205,7 +205,9 @@ class Program:
             call = jax.ffi.ffi_call(name, results, input_output_aliases=aliases)
             # An array that is not read need not be computed, or stored with the program.
             given = (x if i in used else np.float32(0) for i, x in enumerate(inputs))
-            return call(*given, *spoilt)[:-1]
+            # XLA reads a constant an element at a time, and the more slowly for each axis.
+            flat = (x.ravel() if isinstance(x, np.ndarray) else x for x in given)
+            return call(*flat, *spoilt)[:-1]
 
         return run
 

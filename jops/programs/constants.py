@@ -10,6 +10,7 @@ import jax
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal
 
+from jops.programs.in_numpy import in_numpy
 from jops.programs.interception import intercepted, mark_as_shared, unfused
 from jops.programs.jaxprs import is_variable, live, opened
 from jops.shapes.sizes import are_static
@@ -82,6 +83,8 @@ def _evaluate(closed: Any, arrays: Sequence[Any], override: Override | None) -> 
 def _results(eqn: JaxprEqn, operands: list[Any], override: Override | None) -> list[Any]:
     is_known = not any(isinstance(x, jax.core.Tracer) for x in operands)
     if is_known and not eqn.effects and _stays_small(eqn):
+        if result := in_numpy(eqn, operands):
+            return result
         with jax.core.eval_context():
             return bound(eqn, operands)
     if eqn.primitive.name in ("jit", "checkpoint", "remat2"):

@@ -98,6 +98,7 @@ def test_a_scale_is_not_folded_past_another_reader(rng):
 def test_closed_over_weights_are_packed_once_and_arguments_never(rng):
     w, x = normal(rng, 3, 3, 32, 40), normal(rng, 1, 6, 6, 32)
     text = jax.jit(lambda x: jops.conv(x, w)).lower(x).compile().as_text()
+    assert f"f32[{w.size}]" not in text
     assert "f32[3,3,32,40]" not in text
     step = jax.jit(jops.conv)
     for each in (w, 2 * w):
