@@ -52,7 +52,15 @@ def test_deformed_taps(rng, sizes, channels):
 
 
 @pytest.mark.parametrize(
-    "shape", [(1, 3, 70, 31), (7, 37, 5, 5), (2, 130, 9, 17), (40, 64, 1, 3)]
+    "shape",
+    [
+        (1, 3, 70, 31),
+        (7, 37, 5, 5),
+        (2, 130, 9, 17),
+        (40, 64, 1, 3),
+        (2, 4, 71, 61),
+        (9, 2, 15, 17),
+    ],
 )
 @pytest.mark.parametrize("order", [(0, 2, 3, 1), (0, 3, 1, 2)])
 def test_transposition(rng, shape, order):
