@@ -1,4 +1,4 @@
-"""int8 convolutions, beside ONNX Runtime and beside float32."""
+"""int8 convolutions, beside ONNX Runtime and beside float32. All have constant weights."""
 
 import functools
 from collections.abc import Iterable, Iterator
@@ -73,11 +73,15 @@ def of_layers(catalog: Iterable[Layer]) -> Iterator[Result]:
 
         arrays = jnp.asarray(x), jnp.asarray(w)
         contenders = {
-            "jops": timing.compiled(ours, *arrays),
-            "stock": timing.compiled(functools.partial(rounded, layer.stock), *arrays),
+            "jops": timing.compiled(functools.partial(ours, w=arrays[1]), arrays[0]),
+            "stock": timing.compiled(
+                functools.partial(rounded, layer.stock, w=arrays[1]), arrays[0]
+            ),
             "onnxruntime": _in_onnx_runtime(layer, x, channels_first(w, True), scale),
         }
         # Our float32 layer on the same shapes, whose numbers are not the same.
-        contenders["float32"] = timing.compiled(layer.jops, *floats)
+        contenders["float32"] = timing.compiled(
+            lambda x, f=layer.jops, ws=floats[1:]: f(x, *ws), floats[0]
+        )
         contenders["float32"].to_numpy = lambda _, c=contenders["jops"]: c.to_numpy(c.run())
         yield raced(f"int8, {layer.name}", "forward", contenders, 1e-3)

@@ -61,14 +61,26 @@ def decoded(bits: Value, element: str) -> Value:
 def encoded(value: Value, element: str) -> Value:
     """Floats round to even. Bytes drop any fraction, and saturate."""
     if element in BYTES:
-        limits = np.iinfo(DTYPES[element])
-        value = minimum(maximum(value.astype(FLOAT), float(limits.min)), float(limits.max))
-        return value.astype(INT32).astype(INT8)
+        return (
+            value
+            if value.element == INT8
+            else _saturated(value, element).astype(INT32).astype(INT8)
+        )
     if element == BFLOAT:
         bits = (value := value.astype(FLOAT)).view(INT32)
         rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
         return select(value.is_nan(), 0x7FC0, rounded).astype(INT16)
     return (value.astype(FLOAT) if element == HALF else value).astype(element)
+
+
+def _saturated(value: Value, element: str) -> Value:
+    limits = np.iinfo(DTYPES[element])
+    return minimum(maximum(value.astype(FLOAT), float(limits.min)), float(limits.max))
+
+
+def rounded_bytes(value: Value, element: str) -> Value:
+    """To even. A float this large has no fraction, and its last bits are the number's."""
+    return (_saturated(value, element) + 1.5 * 2**23).view(INT32).astype(INT8)
 
 
 def has_dot(element: str) -> bool:

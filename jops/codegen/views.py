@@ -245,6 +245,10 @@ class View:
         """The first vector of a contiguous row, with zeros past the row's end."""
         return self._read(lambda view: view._load_bits(lanes or machine.current().lanes))
 
+    def bytes(self) -> Value:
+        """The same for a row of bytes, each as the low bits of an int32."""
+        return self._load_bits(machine.current().lanes).unsigned()
+
     def _load_bits(self, lanes: int) -> Value:
         zeros = Value("zeroinitializer", storage.in_memory(self.element), lanes)
         (count, mask), alignment = self._mask(lanes), min(itemsize(self.element), 4)

@@ -100,6 +100,7 @@ def _write_rows(
     """A few rows together, which share their loads of what has one value per channel."""
     lanes, (*_, height, channels) = machine.current().lanes, chain.grid
     sums = {i: [Variable(constant(0, FLOAT, lanes)) for _ in rows] for i in lines}
+    elements = [whole[i][0].element if i in whole else FLOAT for i in range(len(chain.outputs))]
     repeats = [shape[-2] < height for shape, _ in chain.inputs]
     for start, count in pieces(channels, lanes):
 
@@ -121,7 +122,10 @@ def _write_rows(
             for row in rows
         ]
         results = list(
-            zip(*(formulas.evaluate(chain.formula, each) for each in operands), strict=True)
+            zip(
+                *(formulas.evaluate(chain.formula, each, elements) for each in operands),
+                strict=True,
+            )
         )
         for i, targets in whole.items():
             for target, value in zip(targets, results[i], strict=True):

@@ -9,7 +9,7 @@ from jops.codegen import machine
 from jops.codegen.kernel import Kernel
 from jops.codegen.records import prefetch
 from jops.codegen.storage import BYTES
-from jops.codegen.values import FLOAT, INT32, Index, Value
+from jops.codegen.values import DOUBLE, FLOAT, INT32, Index, Value
 from jops.codegen.views import View
 from jops.kernels import formulas
 from jops.shapes.formula import IDENTITY, Formula
@@ -108,15 +108,20 @@ class Epilogue:
             # LLVM moves no load above a store, so the loads of a few vectors come first.
             some = places[start : start + _TOGETHER]
             inputs = [self._inputs(*each) for each in some]
-            results = [formulas.evaluate(self.signature.formula, each) for each in inputs]
+            results = [
+                formulas.evaluate(self.signature.formula, each, self.signature.results)
+                for each in inputs
+            ]
             for (_, row, i), values in zip(some, results, strict=True):
                 targets = (row, *map(row.within, self.results[1:]))
                 for target, value in zip(targets, values, strict=True):
                     target.vectors()[i].store(value)
 
     def _inputs(self, vector: Value, row: View, i: int) -> list[Value]:
-        total = vector.astype(self.signature.sums) + (
-            self.bias.vectors()[i].load() if self.bias else 0
-        )
+        total = vector
+        if self.bias or vector.element == DOUBLE:
+            total = vector.astype(self.signature.sums) + (
+                self.bias.vectors()[i].load() if self.bias else 0
+            )
         extras = (x if x.ndim == 1 else row.within(x) for x in self.extras)
         return [total, *(x.vectors()[i].load() for x in extras)]

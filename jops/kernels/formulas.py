@@ -4,7 +4,10 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from jops.codegen import elementary, machine
+from jops.codegen.storage import BYTES, DTYPES, rounded_bytes
 from jops.codegen.values import (
     FLOAT,
     Value,
@@ -14,7 +17,7 @@ from jops.codegen.values import (
     minimum,
     select,
 )
-from jops.shapes.formula import Formula
+from jops.shapes.formula import Formula, Step
 
 
 def _vector(x: Any) -> Value:
@@ -58,11 +61,36 @@ _COSTS = {"div": 4, "exact_div": 4, "exp": 14, "expm1": 16, "logistic": 20, "tan
 _COSTS |= {"erfc": 34, "erf": 44, "constant": 0}
 
 
-def evaluate(formula: Formula, inputs: Sequence[Value]) -> list[Value]:
-    """An output that is an input keeps its type, so that integer sums stay exact."""
-    results = formula.evaluate(RULES, [each.astype(FLOAT) for each in inputs])
-    each = zip(formula.outputs, results, strict=True)
-    return [inputs[i] if i < len(inputs) else _vector(result) for i, result in each]
+def evaluate(formula: Formula, inputs: Sequence[Value], elements: Sequence[str]) -> list[Value]:
+    """For outputs that will be stored as `elements`.
+
+    One that is an input keeps its type, so that integer sums stay exact.
+    """
+    last = [
+        _before_storing(formula, *each) for each in zip(formula.outputs, elements, strict=True)
+    ]
+    shorter = formula.giving([output for output, _ in last])
+    results = shorter.evaluate(RULES, [x.astype(FLOAT) for x in inputs])
+    stored = []
+    for (output, is_rounded), y, element in zip(last, results, elements, strict=True):
+        y = inputs[output] if output < len(inputs) else _vector(y)
+        stored.append(rounded_bytes(y, element) if is_rounded else y)
+    return stored
+
+
+def _before_storing(formula: Formula, output: int, element: str) -> tuple[int, bool]:
+    """Leaves out the clipping and rounding that storing a byte does, and says if it rounded."""
+    if element not in BYTES:
+        return output, False
+    steps, limits = dict(enumerate(formula.steps, formula.inputs)), np.iinfo(DTYPES[element])
+    bounds = {"min": Step("constant", (), limits.max), "max": Step("constant", (), limits.min)}
+    while (
+        (step := steps.get(output))
+        and step.op in bounds
+        and steps.get(step.operands[1]) == bounds[step.op]
+    ):
+        output = step.operands[0]
+    return (step.operands[0], True) if step and step.op == "round" else (output, False)
 
 
 def cycles(formula: Formula) -> float:

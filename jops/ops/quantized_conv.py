@@ -324,19 +324,17 @@ def _rescaling(
             addends.append(tape("mul", centred, read(given.residual_scale)))
     if given.out_scale is not None and not addends and activation == IDENTITY:
         # One multiplier, as integer runtimes use, so that ties fall as theirs do.
-        y = tape("mul", y, read(exact_quotient(step, _real(given.out_scale))))
+        y = tape("mul", y, read(jnp.nan_to_num(exact_quotient(step, _real(given.out_scale)))))
     else:
         y = functools.reduce(
             functools.partial(tape, "add"), addends, tape("mul", y, read(step))
         )
         y = tape.apply(activation, y)
-        y = y if given.out_scale is None else tape("exact_div", y, read(given.out_scale))
+        if given.out_scale is not None:
+            y = tape("exact_div", y, read(given.out_scale))
+            y = tape("select", tape("eq", y, y), y, 0.0)
     if given.out_scale is not None:
-        y = tape(
-            "add",
-            tape("select", tape("eq", y, y), tape("round", y), 0.0),
-            read(given.out_zero_point),
-        )
+        y = tape("add", tape("round", y), read(given.out_zero_point))
         limits = jnp.iinfo(dtype)
         y = tape("min", tape("max", y, float(limits.min)), float(limits.max))
     return tape.formula(y).pruned(range(1 + len(extras)))[0], extras

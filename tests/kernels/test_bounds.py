@@ -105,6 +105,28 @@ def test_bytes_are_summed_exactly(rng, name, sample):
     np.testing.assert_array_equal(dx, oracle.conv_grads(x, w, dy, **options)[0])
 
 
+@pytest.mark.parametrize("sample", range(24))
+def test_depthwise_bytes_in_words(rng, sample):
+    rank = cases.pick(rng, 1, 2, 2, 3)
+    taps, sizes = rng.integers(2, 10 if rank < 3 else 4, rank), rng.integers(10, 30, rank)
+    sliding = tuple(
+        Window(int(k), int(rng.integers(1, k)), 1, *map(int, rng.integers(-1, k, 2)))
+        for k in taps
+    )
+    g = cases.geometry_of(2, tuple(map(int, sizes)), sliding, cases.pick(rng, 9, 16, 37), 1, 1)
+    g = dataclasses.replace(g, dtype=np.dtype(np.int8))
+    x = normal(rng, *g.shape("x"), dtype=cases.pick(rng, np.int8, np.uint8))
+    w, zero = (
+        normal(rng, *g.shape("w"), dtype=np.int8),
+        x.ravel()[: sample % 2].astype(np.int32),
+    )
+    task = dataclasses.replace(cases.problem(ConvPass.FORWARD, g), out_dtype=g.sum_dtype)
+    epilogue = Epilogue(zero_point=bool(zero.size))
+    (y,) = run(rng, "channelwise", task, epilogue, x, w, None, *[zero] * zero.size)
+    options = cases.options_of(sliding) | {"groups": g.groups}
+    np.testing.assert_array_equal(y, oracle.conv(x.astype(int) - zero.sum(), w, **options))
+
+
 @pytest.mark.parametrize("sample", range(40))
 @pytest.mark.parametrize("name", NAMES)
 def test_convolutions(rng, name, sample):

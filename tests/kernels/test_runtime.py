@@ -229,13 +229,13 @@ def every_step():
     ids=["arm", "avx2"],
 )
 def test_bytes_use_the_dot_instructions_of_other_processors(target, features, instruction):
-    target, walk = (
-        dataclasses.replace(target, features=features),
-        Walk(cases.geometry_of(1, (20,), (Window(3),), 1, 8, 50)),
-    )
-    with machine.writing_for(target):
-        program = direct.write_across(walk, Signature(UINT8, INT8, INT8, results=(INT32,)))
-    assert instruction in compiler.compiled(program.text, target, assembly=True)
+    target = dataclasses.replace(target, features=features)
+    signature = Signature(UINT8, INT8, INT8, results=(INT32,))
+    for algorithm, sizes in ((direct, (1, 8, 50)), (channelwise, (50, 1, 1))):
+        with machine.writing_for(target):
+            walk = Walk(cases.geometry_of(1, (20,), (Window(3),), *sizes))
+            program = algorithm.write_across(walk, signature)
+        assert instruction in compiler.compiled(program.text, target, assembly=True)
 
 
 @pytest.mark.parametrize(

@@ -4,5 +4,6 @@ from jops.kernels.channelwise.across import write_across
 from jops.kernels.channelwise.kernel_grad import write_kernel_grad
 from jops.kernels.channelwise.lanes import Lanes
 from jops.kernels.channelwise.layout import refusal
+from jops.kernels.channelwise.words import takes_words
 
-__all__ = ["Lanes", "refusal", "write_across", "write_kernel_grad"]
+__all__ = ["Lanes", "refusal", "takes_words", "write_across", "write_kernel_grad"]

@@ -7,10 +7,12 @@ from jops.codegen.values import DOUBLE, Value
 from jops.codegen.views import View
 from jops.kernels.channelwise.layout import Layout, Row
 from jops.kernels.channelwise.lines import LineTile
+from jops.kernels.channelwise.words import sums_in_words
 from jops.kernels.copying import fill
 from jops.kernels.epilogue import Epilogue, Signature
 from jops.kernels.tile import LONGEST_SUM, Tile
 from jops.kernels.walk import Walk
+from jops.shapes.sizes import ceil_div
 
 
 def write_across(walk: Walk, signature: Signature) -> Program:
@@ -18,7 +20,9 @@ def write_across(walk: Walk, signature: Signature) -> Program:
     layout = Layout("channelwise", walk, signature.cycles(walk.target_shape))
     kernel, pack, lanes = layout.kernel, layout.lines.pack, machine.current().lanes
     source = kernel.input(walk.source_shape, signature.source)
-    weights = kernel.input((*walk.geometry.taps, walk.depth, pack * layout.channels))
+    *outer, last = walk.geometry.taps
+    taps = (*outer, ceil_div(last, 4) if signature.words else last)
+    weights = kernel.input((*taps, walk.depth, pack * layout.channels))
     epilogue = Epilogue.of(kernel, signature, walk.target_shape, pack * layout.channels)
     source, target = source.less(epilogue.zero_point), epilogue.results[0]
     totals = None
@@ -34,7 +38,10 @@ def write_across(walk: Walk, signature: Signature) -> Program:
             for start, _ in layout.vectors(count):
                 here, width = layout.from_channel(row, start), layout.lanes.channels
                 layout.prefetch(here, tile)
-                sums = _sums(layout, here, tile, totals)
+                if signature.words:
+                    sums = sums_in_words(layout, here, tile, epilogue.zero_point)
+                else:
+                    sums = _sums(layout, here, tile, totals)
                 slots = layout.lines.slots(tile)
                 for n in sorted({n for _, n in slots}, reverse=True):
                     alike = [i for i, slot in enumerate(slots) if slot[1] == n]

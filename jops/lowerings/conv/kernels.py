@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 
 from jops.codegen import machine
-from jops.codegen.storage import element_of
+from jops.codegen.storage import UINT8, element_of
 from jops.kernels import channelwise, direct, winograd
 from jops.kernels.epilogue import Signature
 from jops.kernels.walk import Walk
@@ -151,6 +151,8 @@ def _channelwise(problem: Problem, given: Operands, epilogue: Epilogue) -> list[
     if problem.conv_pass is ConvPass.KERNEL_GRAD:
         results = _run(channelwise, walk, problem, given, epilogue)
         return [each.reshape(*each.shape[:-1], pack, -1).sum(-2) for each in results]
+    if problem.geometry.dtype == np.int8 and channelwise.takes_words(walk):
+        return _run(channelwise, walk, problem, words.along_lines(given), epilogue, UINT8)
     w = jnp.asarray(given.b, np.float32)
     w = jnp.tile(swap_channels(w, walk.groups) if walk.transposed else w, pack)
     return _run(channelwise, walk, problem, given._replace(b=w), epilogue, repeats=pack)

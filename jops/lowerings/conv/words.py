@@ -1,5 +1,6 @@
 """Prepares a convolution for the instructions that multiply 32-bit words of narrow values."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -47,5 +48,19 @@ def operands(problem: Problem, given: Operands) -> Operands:
         return given._replace(a=x, b=w)
     zero = zero.reshape(1)
     taken = zero * w.sum(tuple(range(w.ndim - 1)), np.int32)
-    word = (zero * 0x01010101).view(np.float32)
-    return Operands(x, w, -taken if bias is None else bias - taken, word, given.extras)
+    return Operands(x, w, -taken if bias is None else bias - taken, _word(zero), given.extras)
+
+
+def along_lines(given: Operands) -> Operands:
+    """For a depthwise layer of bytes. A word of weights has neighbours along the last axis."""
+    x, zero = zero_points.as_bytes(given.a, given.zero_point, np.uint8)
+    (*outer, taps, _, channels), xp = given.b.shape, given.b.__array_namespace__()
+    w = xp.pad(given.b, [*[(0, 0)] * len(outer), (-taps % 4, 0), (0, 0), (0, 0)])
+    w = w.reshape(-1, 4, channels).swapaxes(1, 2).reshape(-1).view(np.int32)
+    return given._replace(
+        a=x, b=jnp.asarray(w), zero_point=None if zero is None else _word(zero)
+    )
+
+
+def _word(zero_point: jax.Array) -> jax.Array:
+    return (zero_point.reshape(1) * 0x01010101).view(np.float32)

@@ -170,7 +170,10 @@ class Bytes(NamedTuple):
         """The input's bytes, as floats."""
         x, (low, high) = layer.given.a, (-127.0, 127.0) if layer.is_transposed else (0.0, 255.0)
         y = x.astype(np.float32) * _per_channel(1 / self.steps, x)
-        y = lax.round(y, lax.RoundingMethod.TO_NEAREST_EVEN) + self.zero_point
+        is_shifted = isinstance(self.zero_point, jax.core.Tracer) or self.zero_point
+        y = lax.round(
+            y + self.zero_point if is_shifted else y, lax.RoundingMethod.TO_NEAREST_EVEN
+        )
         return lax.min(lax.max(y, np.float32(low)), np.float32(high))
 
     def _real(self, layer: Layer, sums: jax.Array) -> jax.Array:
@@ -180,7 +183,7 @@ class Bytes(NamedTuple):
         return sums * _per_channel(self.scales, sums) + _per_channel(bias, sums)
 
     def sums(self, layer: Layer, bytes_of_input: jax.Array) -> jax.Array:
-        zero_point = None if layer.is_transposed else np.array([self.zero_point], np.int32)
+        zero_point = np.array([self.zero_point], np.int32) if self.zero_point else None
         given = Operands(bytes_of_input, fused.Fixed(self.weights), zero_point=zero_point)
         return self._real(layer, layer.sums(given, np.int8, np.int32).astype(np.float32))
 
