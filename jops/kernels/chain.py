@@ -2,12 +2,14 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 
 from jops.codegen import machine
 from jops.codegen.control import Variable, loop, pieces
 from jops.codegen.kernel import Kernel, Program, workers_for
+from jops.codegen.records import prefetch
 from jops.codegen.values import FLOAT, INT32, Index, Value, constant, reduce_lanes, select
 from jops.codegen.views import View
 from jops.kernels import formulas
@@ -18,6 +20,8 @@ from jops.shapes.layout import Shape
 from jops.shapes.sizes import ceil_div
 
 _FLOATS_PER_ITEM = 2**16
+# In bytes. A processor does not foresee loads that go across several rows.
+_AHEAD = 4096
 _FEWEST_ROWS, _MOST_ROWS = 16, 512
 
 
@@ -102,6 +106,8 @@ def _write_rows(
     sums = {i: [Variable(constant(0, FLOAT, lanes)) for _ in rows] for i in lines}
     elements = [whole[i][0].element if i in whole else FLOAT for i in range(len(chain.outputs))]
     repeats = [shape[-2] < height for shape, _ in chain.inputs]
+    is_read_once = [shape[-2:] == chain.grid[-2:] for shape, _ in chain.inputs]
+    streams = [view for row in rows for view in itertools.compress(row, is_read_once)]
     for start, count in pieces(channels, lanes):
 
         def read(view: View, start: Index = start, count: int = count) -> Value:
@@ -111,6 +117,10 @@ def _write_rows(
                 else view.narrow(0, start, count).load()
             )
 
+        for view in streams:
+            prefetch(
+                view.narrow(0, start, count).address() + max(_AHEAD, 4 * channels * len(rows))
+            )
         shared = [
             read(view) if each else None for view, each in zip(rows[0], repeats, strict=True)
         ]
