@@ -5,8 +5,8 @@ size 1, and a result is summed along its own. Its transposition is in `backward`
 """
 
 import itertools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -38,31 +38,41 @@ def _lower(
     return chain.run(formula, grid, results, target, operands)
 
 
+class Linear(NamedTuple):
+    """What `derivatives.tangents` gives for the output `stored`."""
+
+    formula: Formula
+    moves: list[bool]
+    stored: int | None
+
+
 def tangent_formula(
-    formula: Formula, moving: Sequence[bool], costs: Sequence[float]
-) -> tuple[Formula, list[bool]]:
-    """That of `derivatives.tangents` whose reading of inputs and last output `costs` least."""
+    formula: Formula, moving: Sequence[bool], costs: Sequence[float], are_stored: Sequence[bool]
+) -> Linear:
+    """The one that reads least. Inputs have their `costs`, and a stored output costs 1."""
 
-    def cost(option: tuple[Formula, list[bool]]) -> float:
-        return sum(costs[i] for i in option[0].pruned()[1] if i < len(costs))
+    def cost(option: Linear) -> float:
+        return sum([*costs, 1][i] for i in option.formula.pruned()[1] if i <= len(costs))
 
-    ways = (True, False) if costs[-1] < float("inf") else (False,)
-    return min((derivatives.tangents(formula, tuple(moving), each) for each in ways), key=cost)
+    ways = [*(i for i in reversed(range(len(are_stored))) if are_stored[i]), None]
+    options = (Linear(*derivatives.tangents(formula, tuple(moving), i), i) for i in ways)
+    return min(options, key=cost)
 
 
 def of_tangents(
-    linear: tuple[Formula, list[bool]],
+    linear: Linear,
     grid: Shape,
+    inputs: Sequence[Any],
     outputs: Sequence[jax.Array],
-    *operands: Any,
+    moved: Iterable[Any],
 ) -> list[Any]:
-    """The tangent of each of `outputs`, by the formula that `tangent_formula` gave."""
-    formula, moves = linear
+    """The tangent of each of `outputs`, from those of the inputs that have `moved`."""
+    formula, moves, stored = linear
     flags = [is_inexact(y.dtype) for y in itertools.compress(outputs, moves)]
     moves = [each and is_inexact(y.dtype) for y, each in zip(outputs, moves, strict=True)]
     results = [(y.shape, y.dtype) for y in itertools.compress(outputs, moves)]
     formula = formula.giving(list(itertools.compress(formula.outputs, flags)))
-    tangents = iter(bind(formula, grid, results, *operands))
+    tangents = iter(bind(formula, grid, results, *inputs, outputs[stored or 0], *moved))
     zeros = (ad.Zero(jax.typeof(y).to_tangent_aval()) for y in outputs)
     return [next(tangents) if each else zero for zero, each in zip(zeros, moves, strict=True)]
 
@@ -72,11 +82,12 @@ def _jvp(
 ) -> Any:
     outputs = chain_p.bind(*primals, formula=formula, grid=grid, results=results)
     moving = [not isinstance(t, ad.Zero) for t in tangents]
-    is_stored = results[-1][0] == grid and is_inexact(results[-1][1])
-    costs = [*(float(x.shape == grid) for x in primals), 1 if is_stored else float("inf")]
-    linear = tangent_formula(formula, moving, costs)
-    given = (*primals, outputs[-1], *itertools.compress(tangents, moving))
-    return outputs, of_tangents(linear, grid, outputs, *given)
+    costs = [float(x.shape == grid) for x in primals]
+    are_stored = [shape == grid and is_inexact(dtype) for shape, dtype in results]
+    linear = tangent_formula(formula, moving, costs, are_stored)
+    return outputs, of_tangents(
+        linear, grid, primals, outputs, itertools.compress(tangents, moving)
+    )
 
 
 def _batch(operands: Any, axes: Any, *, formula: Formula, grid: Shape, results: Results) -> Any:

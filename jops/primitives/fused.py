@@ -149,12 +149,12 @@ def _jvp(
     moving = [not all(isinstance(t, ad.Zero) for t in of_sums)]
     moving += [not isinstance(t, ad.Zero) for t in slopes.extras]
     # The sums would have to be stored as well as read.
-    costs = [2, *map(is_whole, given.extras), 1 if is_inexact(dtypes[-1]) else float("inf")]
-    linear = chain.tangent_formula(formula, moving, costs)
+    costs = [2, *map(is_whole, given.extras)]
+    linear = chain.tangent_formula(formula, moving, costs, list(map(is_inexact, dtypes)))
     run: Any = functools.partial(
         bind, conv_pass, given, is_partial=epilogue.is_partial, **params
     )
-    if 0 in linear[0].pruned()[1]:
+    if 0 in linear.formula.pruned()[1]:
         sums, *outputs = run(
             formula.giving([0, *formula.outputs]), (params["out_dtype"], *dtypes)
         )
@@ -166,9 +166,7 @@ def _jvp(
         plain = Epilogue(epilogue.bias, is_partial=epilogue.is_partial)
         moved.insert(0, conv.tangent(conv_pass, operands, of_sums, epilogue=plain, **params))
     grid = outputs[0].shape
-    return outputs, chain.of_tangents(
-        linear, grid, outputs, sums, *given.extras, outputs[-1], *moved
-    )
+    return outputs, chain.of_tangents(linear, grid, (sums, *given.extras), outputs, moved)
 
 
 def _batch(operands: Any, axes: Any, **params: Any) -> Any:

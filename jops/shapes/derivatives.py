@@ -59,16 +59,18 @@ def _without_zeros(tape: Tape, values: Sequence[int | None]) -> tuple[Formula, l
 
 @functools.lru_cache(maxsize=1024)
 def tangents(
-    formula: Formula, moving: tuple[bool, ...], stored: bool
+    formula: Formula, moving: tuple[bool, ...], stored: int | None
 ) -> tuple[Formula, list[bool]]:
     """The tangents of the outputs that are not zero, and which those are.
 
-    Its inputs are those of `formula`, its last output, and a tangent for each input that is
-    `moving`. It reads that output only if it is `stored`.
+    Its inputs are those of `formula`, one more, and a tangent for each input that is
+    `moving`. The one more is the output whose number is `stored`, or else is not read.
     """
     count = formula.inputs
     tape, numbers = Tape(count + 1 + sum(moving)), iter(range(count + 1, 2 * count + 1))
-    values = tape.copy(formula, range(count), {formula.outputs[-1]: count} if stored else {})
+    values = tape.copy(
+        formula, range(count), {} if stored is None else {formula.outputs[stored]: count}
+    )
     slopes: list[int | None] = [next(numbers) if each else None for each in moving]
     for step, y in zip(formula.steps, values[count:], strict=True):
         x, total = [values[each] for each in step.operands], None
