@@ -183,7 +183,8 @@ def _convolve(
             batch=x_shape[0],
             sizes=x_shape[1:-1],
             windows=tuple(
-                window.fitted(n, outputs)
+                # Padding that no window reaches still says whether windows are centred.
+                window if window.output_size(n) == outputs else window.fitted(n, outputs)
                 for window, n, outputs in zip(
                     windows, x_shape[1:-1], y_shape[1:-1], strict=True
                 )
@@ -193,7 +194,7 @@ def _convolve(
         )
         return bind(conv_pass, Operands(a, b), geometry, dtype, None)
 
-    taps, lows = w.shape[:-2], [low for low, _ in params["padding"]]
+    taps, sides = w.shape[:-2], zip(*params["padding"], strict=True)
     strides, gaps, dilation = (
         params[name] for name in ("window_strides", "lhs_dilation", "rhs_dilation")
     )
@@ -210,7 +211,7 @@ def _convolve(
         x, gaps = spread_out(x, gaps), [1] * len(gaps)
     # A dilated input is the strided side of a convolution with the taps reversed.
     transposed = max(gaps) > 1
-    windows = list(map(Window, taps, gaps if transposed else strides, dilation, lows))
+    windows = list(map(Window, taps, gaps if transposed else strides, dilation, *sides))
     if transposed:
         windows = [window.with_opposite_padding() for window in windows]
 

@@ -9,7 +9,7 @@ import math
 from jops.codegen import machine
 from jops.codegen.control import apart, grid, loop, numbered, unravel, when
 from jops.codegen.kernel import Kernel, Program, workers_for
-from jops.codegen.values import Index, Value, equal
+from jops.codegen.values import Index, Value, equal, select
 from jops.codegen.views import Listing, View
 from jops.kernels.boxes import CACHE, Boxes, even_piece, items_for, length
 from jops.kernels.direct.products import Blocking, Products
@@ -180,17 +180,21 @@ class _Across:
             start = chunk * weights.channels
             channels = length(start, weights.channels, self.tiling.walk.depth)
             inputs = self.inputs[:, :, fold].narrow(-1, start, channels).merge(0, 2)
+            live = self.tiling.live_points(fold, phase)
             for width in panel_widths(panel * self.panel, self.panel, self.tiling.walk.width):
                 for _ in apart():
                     self._multiply_block(
-                        inputs[:, :tiles], block.merge(0, 2), width, equal(number, 0)
+                        inputs[:, :tiles], block.merge(0, 2), width, equal(number, 0), live
                     )
         return self.shared[1][index].get() if self.shared else weights.tolerance(taps.shape[-1])
 
-    def _multiply_block(self, inputs: View, weights: View, width: int, is_first: Index) -> None:
+    def _multiply_block(
+        self, inputs: View, weights: View, width: int, is_first: Index, live: list[Index]
+    ) -> None:
         for point in loop(inputs.shape[0]):
+            depth = select(self.tiling.is_live(point, live), inputs.shape[2], 0)
             for first in loop(0, inputs.shape[1], self.rows):
-                rows = [inputs[point, first:][i][None] for i in range(self.rows)]
+                rows = [inputs[point, first:][i, :depth][None] for i in range(self.rows)]
                 totals = self.sums.merge(0, 2)[point].narrow(0, first, self.rows)
                 matrix, ahead = weights[point][None], [self.lookahead.take(rows[0])]
                 if self.shared:

@@ -125,12 +125,13 @@ class _KernelGrad:
         """A product over the tiles for each point, and the transform of a few rows of them."""
         tiling, lanes, depth = self.tiling, machine.current().lanes, dw.shape[-2]
         for fold in loop(self.inputs.shape[2]):
+            live = tiling.live_points(fold, [0] * tiling.walk.rank)
             for first in loop(0, depth, self.rows):
                 rows = length(first, self.rows, depth)
                 inputs = self.inputs[:, :, fold, :tiles].narrow(-1, first, rows)
                 for width in panel_widths(first_channel, self.panel, tiling.walk.width):
                     for _ in apart():
-                        self._multiply(inputs.merge(0, 2), width)
+                        self._multiply(inputs.merge(0, 2), width, live)
                 taps = tiling.square(tiling.fold(dw, fold))
                 matrices = [matrix.T for matrix in tiling.matrices("taps")]
                 for row in loop(rows):
@@ -147,11 +148,12 @@ class _KernelGrad:
                             taps.shape[0],
                         )
 
-    def _multiply(self, inputs: View, width: int) -> None:
+    def _multiply(self, inputs: View, width: int, live: list[Index]) -> None:
         outputs, sums = self.outputs.merge(0, 2), self.sums.merge(0, 2)
         for point in loop(inputs.shape[0]):
+            tiles = select(self.tiling.is_live(point, live), inputs.shape[1], 0)
             for row in loop(0, inputs.shape[2], self.height):
-                x = inputs[point, :, row:].transpose(1)
+                x = inputs[point, :tiles, row:].transpose(1)
                 rows = [x[i][None] for i in range(self.height)]
                 tile = product(
                     rows, outputs[point][None], width, ahead=[self.lookahead.take(rows[0])]

@@ -14,7 +14,7 @@ import numpy as np
 
 from jops.codegen import machine
 from jops.codegen.control import unravel
-from jops.codegen.values import Index, minimum
+from jops.codegen.values import Index, every, minimum, select
 from jops.codegen.views import View
 from jops.kernels.walk import Axis, Walk
 from jops.kernels.winograd.matrices import POINT_COUNTS, Matrices, matrices
@@ -72,6 +72,23 @@ class AxisTiling:
             return None
         fewest = self.axis.window.size // abs(self.axis.tap_step)
         return (self.folds * self.taps - fewest) * self.axis.cell_step
+
+    @property
+    def _missing_taps(self) -> int:
+        """Over all folds and phases."""
+        return self.folds * self.axis.spacing * self.taps - self.axis.window.size
+
+    def live_points(self, fold: Index, phase: Index) -> Index:
+        """Weights are zero at the last point if their fold lacks its last tap."""
+        if self.points == 1 or self._missing_taps == 0:
+            return self.points
+        last = self.first_tap(fold) + (self.taps - 1) * self.period
+        return select(last < self.axis.taps(phase).count, self.points, self.points - 1)
+
+    @property
+    def live_share(self) -> float:
+        short = min(self._missing_taps / (self.folds * self.axis.spacing), 1)
+        return 1 - short / self.points if self.points > 1 else 1
 
     def count(self, positions: Index) -> Index:
         return positions // self.run * self.gap + minimum(positions % self.run, self.gap)
@@ -161,6 +178,18 @@ class Tiling:
             view = view.narrow(i, first, count, t.period)
         return view
 
+    def live_points(self, fold: Index, phase: Sequence[Index]) -> list[Index]:
+        """Along each transformed axis."""
+        folds = unravel(fold, self.folds)
+        return [
+            1 if i is None else self.axes[i].live_points(folds[i], phase[i]) for i in self.pair
+        ]
+
+    def is_live(self, point: Index, counts: Sequence[Index]) -> Index:
+        """For a point's number, and what `live_points` gave."""
+        each = zip(unravel(point, self.points), counts, self.points, strict=True)
+        return every(i < n for i, n, most in each if not (isinstance(n, int) and n == most))
+
     def cells(self, windows: View, fold: Index) -> View:
         """From a tile's `(*outputs, *taps, depth)`, the `(*points, depth)` of one fold."""
         rank = len(self.axes)
@@ -185,9 +214,10 @@ class Tiling:
             math.prod((*self.points, *walk.phases, walk.groups)),
         )
         vectors = tiles * (folds * depth + width) + (
-            0 if self.has_fixed_weights else 2 * weights
+            0 if self.has_fixed_weights else 1.25 * weights
         )
-        per_point = tiles * weights / 2 + _CYCLES_PER_POINT * vectors
+        live = math.prod(each.live_share for each in self.axes)
+        per_point = live * tiles * weights / 2 + _CYCLES_PER_POINT * vectors
         return per_point * points + self.has_fixed_weights * streaming(weights * points * lanes)
 
 
