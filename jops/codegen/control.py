@@ -46,7 +46,13 @@ def when(condition: Any) -> Iterator[None]:
     f.start(end)
 
 
-def loop(start: Index, stop: Index = None, step: int = 1) -> Iterator[Index]:
+def loop(
+    start: Index, stop: Index = None, step: int = 1, is_hot: bool = False
+) -> Iterator[Index]:
+    """LLVM sees the step of a loop only if it `is_hot`.
+
+    It would otherwise spend a third of its time on the addresses in loops, to no gain.
+    """
     if stop is None:
         start, stop = 0, start
     if isinstance(start, int) and isinstance(stop, int) and stop - start <= step:
@@ -64,7 +70,10 @@ def loop(start: Index, stop: Index = None, step: int = 1) -> Iterator[Index]:
             yield index
         f.effect(f"br label %{latch}")
         f.start(latch)
-        f.effect(f"{following.name} = add nsw {index}, {step}")
+        if is_hot:
+            f.effect(f"{following.name} = add nsw {index}, {step}")
+        else:
+            f.effect(f'{following.name} = call i64 asm "", "=r,0"({index + step})')
         f.effect(f"br {following < stop}, label %{body}, label %{end}")
         f.start(end)
 

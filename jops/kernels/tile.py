@@ -111,7 +111,7 @@ def product(
     for run in loop(count):
         scalars, weights = [row[run] for row in rows], matrix[run]
         coming = [each[run] for each in ahead]
-        for k in loop(depth):
+        for k in loop(depth, is_hot=True):
             for each in coming:
                 prefetch(each[k].get() if each.element == INDEX else each[k].address(), level=2)
             right = [each.load() for each in weights[k].vectors()[:vectors]]
@@ -125,7 +125,7 @@ def inner_products(rows: Sequence[View], matrix: View, width: int) -> Tile:
     sums, (count, depth) = Tile(len(rows), width), rows[0].shape
     for run in loop(count):
         cells, weights = [row[run] for row in rows], matrix[run]
-        for k in loop(0, depth, lanes):
+        for k in loop(0, depth, lanes, is_hot=True):
             right = [weights[j].narrow(0, k, lanes).load() for j in range(width)]
             sums.add_outer((each.narrow(0, k, lanes).load() for each in cells), right)
     return sums
