@@ -42,9 +42,9 @@ def _past_linear(r: float) -> float:
     return (math.expm1(r) - r) / r**2 if r else 0.5
 
 
-def _reduced(x: Value) -> tuple[Value, Value]:
+def _reduced(x: Value, least: float) -> tuple[Value, Value]:
     """`(n, e)`, such that `exp(x) = 2**n * (1 + e)`. A NaN stays in `e`."""
-    x = minimum(89.0, maximum(-104.0, x))
+    x = minimum(89.0, maximum(least, x))
     shifted = multiply_add(x, 1 / math.log(2), _ROUNDING)
     n = shifted - _ROUNDING
     r = multiply_add(n, -_LOG_2[1], multiply_add(n, -_LOG_2[0], x))
@@ -52,25 +52,33 @@ def _reduced(x: Value) -> tuple[Value, Value]:
     return shifted.view(INT32) - int(np.float32(_ROUNDING).view(np.int32)), e
 
 
+def _power_of_two(n: Value) -> Value:
+    return ((n + 127) << 23).view(FLOAT)
+
+
 def _times_power_of_two(value: Value, n: Value) -> Value:
     """In two halves, since the power alone may be out of range."""
-    for half in (n >> 1, n - (n >> 1)):
-        value *= ((half + 127) << 23).view(FLOAT)
-    return value
+    return value * _power_of_two(n >> 1) * _power_of_two(n - (n >> 1))
 
 
 def exp(x: Value) -> Value:
-    n, e = _reduced(x)
+    n, e = _reduced(x, -104.0)
     return _times_power_of_two(e + 1.0, n)
 
 
+def _quick_exp(x: Value) -> Value:
+    """It is zero for a result that is not normal, and infinite from 2**127.5 on."""
+    n, e = _reduced(x, -88.0)
+    return (e + 1.0) * _power_of_two(n)
+
+
 def expm1(x: Value) -> Value:
-    n, e = _reduced(x)
+    n, e = _reduced(x, -104.0)
     return select(n.equals(0), e, _times_power_of_two(e + 1.0, n) - 1.0)
 
 
 def logistic(x: Value) -> Value:
-    return x.like(1.0) / (exp(-x) + 1.0)
+    return x.like(1.0) / (_quick_exp(-x) + 1.0)
 
 
 def tanh(x: Value) -> Value:
@@ -88,7 +96,7 @@ def _tail(size: Value) -> Value:
     size = minimum(11.0, size)
     t, square = size.like(2.0) / (size + 2.0), size * size
     scaled = t * _polynomial(t - 0.5, _fitted(_tail_near_half, 2 / 13 - 0.5, 0.5, 9))
-    return scaled * exp(-square)
+    return scaled * _quick_exp(-square)
 
 
 def _tail_near_half(offset: float) -> float:
