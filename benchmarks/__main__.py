@@ -19,10 +19,13 @@ SUITES = (
     "pretrained",
     "files",
     "interfaces",
+    "eager",
     "resampling",
     "exports",
     "devices",
 )
+# In seconds, for the slower library. A shorter call measures little but Python.
+_SHORTEST_EAGER_CALL = 1e-3
 # glibc otherwise returns large buffers to the kernel, and faults them in on each call.
 KEEP_MEMORY = {
     "MALLOC_TRIM_THRESHOLD_": str(2**33),
@@ -103,6 +106,11 @@ def run(options: argparse.Namespace) -> None:
         "resampling": resampling.results(options.only),
         "exports": exports.results(options.only),
         "devices": devices.results(options.only),
+        "eager": (
+            result
+            for result in interfaces.eager_calls(catalog.FROM_NETWORKS, stock=False)
+            if max(result.seconds.values()) > _SHORTEST_EAGER_CALL
+        ),
         "interfaces": (result for race in races for result in race()),
     }
     print(

@@ -1,7 +1,7 @@
 """Races through the other ways of calling jops."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
@@ -61,9 +61,14 @@ def channels_first_layers() -> Iterator[Result]:
         yield raced(f"channels first, {layer.name}", "training", contenders)
 
 
-def eager_calls() -> Iterator[Result]:
-    for layer in (*TINY, *LAYERS):
-        operands, functions = _operands(layer), {"jops": layer.jops, "stock": layer.stock}
+def eager_calls(
+    catalog: Iterable[Layer] = (*TINY, *LAYERS), stock: bool = True
+) -> Iterator[Result]:
+    for layer in catalog:
+        operands, functions = (
+            _operands(layer),
+            {"jops": layer.jops} | ({"stock": layer.stock} if stock else {}),
+        )
         for dy in (None, _cotangent(layer.jops, *operands)):
             contenders = {
                 k: timing.eager(f, *operands)

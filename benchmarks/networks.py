@@ -246,6 +246,29 @@ def hifi_gan(ops: Any, x: Any) -> Any:
     return ops.tanh(ops.conv(ops.leaky_relu(x), 1, 7))
 
 
+def regnet(ops: Any, x: Any) -> Any:
+    """RegNetX-1.6GF."""
+
+    def unit(x: Any, *conv: int) -> Any:
+        return ops.norm(ops.conv(x, *conv))
+
+    x = ops.relu(unit(x, 32, 3, 2))
+    for width, depth in ((72, 2), (168, 4), (408, 10), (912, 2)):
+        for stride in (2, *[1] * (depth - 1)):
+            y = ops.relu(unit(ops.relu(unit(x, width, 1)), width, 3, stride, width // 24))
+            x = ops.relu(unit(y, width, 1) + (x if stride == 1 else unit(x, width, 1, 2)))
+    return _head(ops, x)
+
+
+def darknet_19(ops: Any, x: Any) -> Any:
+    for stage, depth in enumerate((1, 1, 3, 3, 5, 5)):
+        x = ops.max_pool(x, 2) if stage else x
+        for layer in range(depth):
+            conv = (16 << stage, 1) if layer % 2 else (32 << stage, 3)
+            x = ops.leaky_relu(ops.norm(ops.conv(x, *conv)))
+    return _head(ops, x)
+
+
 @dataclasses.dataclass(frozen=True)
 class Network:
     """`shape` is that of a training batch. With no norms, every layer has a bias."""
@@ -318,7 +341,6 @@ NETWORKS = {
     "DCGAN": Network(dcgan, (64, 4, 4, 512)),
     "ResNet-18, no norms": Network(_resnet_18, _IMAGES, has_norms=False),
     "MobileNetV2, no norms": Network(_mobile, _IMAGES, has_norms=False),
-    # These two are not looked at while tuning.
     "EfficientNet-B0": Network(
         functools.partial(
             inverted_residuals, stages=_EFFICIENT, activation="silu", excites=True
@@ -326,4 +348,7 @@ NETWORKS = {
         _IMAGES,
     ),
     "HiFi-GAN": Network(hifi_gan, (8, 32, 80), has_norms=False),
+    # These two are not looked at while tuning.
+    "RegNetX-1.6GF": Network(regnet, _IMAGES),
+    "Darknet-19": Network(darknet_19, _IMAGES),
 }
