@@ -16,7 +16,7 @@ from jops.kernels.direct.products import Blocking, Products
 from jops.kernels.epilogue import Epilogue, Signature
 from jops.kernels.lookahead import Lookahead
 from jops.kernels.operands import Operands
-from jops.kernels.patch import copying_cost, pitch_for
+from jops.kernels.patch import copying_cost
 from jops.kernels.tile import (
     LONGEST_SUM,
     following,
@@ -33,6 +33,7 @@ from jops.kernels.winograd.weights import Weights
 from jops.shapes.sizes import ceil_div
 
 _TILES = 24
+_TILES_AHEAD = 3
 _MOST_TILES = 128
 _MOST_TRANSFORMS_OF_WEIGHTS = 2
 
@@ -56,7 +57,7 @@ def _shares(tiling: Tiling, workers: int) -> tuple[Boxes, int, bool]:
     else:
         panel, most, items = (
             panel_for(walk.width, 2),
-            min(_MOST_TILES, 4 * CACHE // (points * depth)),
+            min(_MOST_TILES, 8 * CACHE // (points * depth)),
             1,
         )
     rows = rows_for(panel // lanes)
@@ -84,7 +85,7 @@ class _Across:
         self.operands = Operands.across(kernel, walk, signature)
         self.boxes, self.panel, is_shared = _shares(tiling, kernel.workers)
         self.panels = ceil_div(walk.width, self.panel)
-        channels = even_piece(walk.depth, LONGEST_SUM // 3 if is_shared else 64, lanes)
+        channels = even_piece(walk.depth, LONGEST_SUM // 3 if is_shared else 32, lanes)
         self.weights = Weights(kernel, tiling, channels, self.panel)
         self.cells = Cells(
             kernel, tiling, self.boxes.shape, ceil_div(walk.depth, lanes) * lanes
@@ -95,8 +96,9 @@ class _Across:
         self.passes = ceil_div(tiles, self.rows)
         """Of a register tile over a block of weights."""
         slots = self.passes * self.rows + 1
-        depth = (math.prod(tiling.folds), pitch_for(walk.depth))
-        self.inputs = kernel.scratch((*tiling.points, depth[0], slots, depth[1]))
+        # They are in the order of the products, since they may not fit the cache.
+        pitch = ceil_div(channels, lanes) * lanes
+        self.inputs = kernel.scratch((*self.weights.blocks, *tiling.points, slots, pitch))
         self.sums = kernel.scratch((*tiling.points, slots, self.panel))
         self.between = kernel.scratch((*tiling.points, lanes))
         self.share = ceil_div(
@@ -143,7 +145,9 @@ class _Across:
                 windows = self.cells.patch.windows(cells, target.shape[1:-1], phase)
                 tiles = tiling.counts(target.shape[:-1])
                 for slot, tile in numbered(tiles):
-                    self.cells.transform(windows, tile, self.inputs[:, :, :, slot])
+                    self.cells.transform(
+                        windows, tile, self.inputs[..., slot, :].transpose(2, 3)
+                    )
                 for panel in loop(*panels):
                     touched = arrays.epilogue.touched(self._panel_of(target, panel))
                     self.lookahead.ask("targets", *touched)
@@ -179,7 +183,7 @@ class _Across:
                 self.lookahead.ask("weights", weights.part(coming, *place))
             start = chunk * weights.channels
             channels = length(start, weights.channels, self.tiling.walk.depth)
-            inputs = self.inputs[:, :, fold].narrow(-1, start, channels).merge(0, 2)
+            inputs = self.inputs[fold, chunk][..., :channels].merge(0, 2)
             live = self.tiling.live_points(fold, phase)
             for width in panel_widths(panel * self.panel, self.panel, self.tiling.walk.width):
                 for _ in apart():
@@ -199,6 +203,9 @@ class _Across:
                 matrix, ahead = weights[point][None], [self.lookahead.take(rows[0])]
                 if self.shared:
                     ahead += following(matrix, first // self.rows, self.passes, rows[0])
+                else:
+                    start = _TILES_AHEAD * self.rows * self.inputs.shape[-1]
+                    ahead.append(rows[0].onward(start, (1, 0), (depth, self.rows)))
                 product(rows, matrix, width, ahead=ahead).add_to(totals, restart=is_first)
 
     def _finish(self, sums: View, outputs: View, epilogue: Epilogue, panel: Index) -> None:

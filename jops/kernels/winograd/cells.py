@@ -8,7 +8,7 @@ import math
 from collections.abc import Sequence
 
 from jops.codegen import machine
-from jops.codegen.control import Variable, grid, loop, pieces
+from jops.codegen.control import Variable, grid, loop, pieces, unravel
 from jops.codegen.kernel import Kernel
 from jops.codegen.values import (
     FLOAT,
@@ -83,14 +83,18 @@ class Cells:
         return _is_even(weakest.value, top.value, tolerance)
 
     def transform(self, windows: View, tile: Sequence[Index], target: View) -> None:
-        """Writes `(*points, folds, depth)` for one tile."""
+        """Writes `(*points, folds, chunks, channels of a chunk)` for one tile."""
         tiling, lanes = self._tiling, machine.current().lanes
         windows = tiling.tile(windows, tile)
         for fold in loop(target.shape[2]):
             cells = tiling.cells(windows, fold)
             for start in loop(0, cells.shape[-1], lanes):
+                chunk, first = (
+                    unravel(start, target.shape[3:]) if target.shape[3] > 1 else (0, start)
+                )
                 source, points = (
-                    v.narrow(2, start, lanes) for v in (cells, target[:, :, fold])
+                    cells.narrow(2, start, lanes),
+                    target[:, :, fold, chunk].narrow(2, first, lanes),
                 )
                 transform(
                     tiling.matrices("cells"), reader(source), writer(points), self._between

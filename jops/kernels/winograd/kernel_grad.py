@@ -14,7 +14,7 @@ from jops.kernels.epilogue import Signature
 from jops.kernels.gradient_items import Shares, each_box
 from jops.kernels.lookahead import Lookahead
 from jops.kernels.patch import copying_cost, pitch_for
-from jops.kernels.tile import panel_for, panel_widths, product, rows_for
+from jops.kernels.tile import following, panel_for, panel_widths, product, rows_for
 from jops.kernels.winograd.cells import Cells, list_pixels
 from jops.kernels.winograd.matrices import reader, transform, writer
 from jops.kernels.winograd.tiling import Tiling
@@ -93,7 +93,13 @@ class _KernelGrad:
                 )
             self.even[slot].set(is_even.value)
             for _ in when(is_even.value):
-                self.cells.transform(windows, tile, self.inputs[:, :, :, count.value])
+                self.cells.transform(
+                    windows,
+                    tile,
+                    self.inputs[:, :, :, count.value].unfold(
+                        3, (1, 0), (self.inputs.shape[-1], 1)
+                    ),
+                )
                 count.value += 1
             for _ in when(~is_even.value):
                 list_pixels(tiling, windows, tile, uneven)
@@ -155,9 +161,13 @@ class _KernelGrad:
             for row in loop(0, inputs.shape[2], self.height):
                 x = inputs[point, :tiles, row:].transpose(1)
                 rows = [x[i][None] for i in range(self.height)]
-                tile = product(
-                    rows, outputs[point][None], width, ahead=[self.lookahead.take(rows[0])]
-                )
+                matrix, passes = outputs[point][None], ceil_div(self.rows, self.height)
+                ahead = [
+                    self.lookahead.take(rows[0]),
+                    *following(matrix, row // self.height, passes, rows[0]),
+                    inputs[point + 1, :tiles, row + self.height - 1][None],
+                ]
+                tile = product(rows, matrix, width, ahead=ahead)
                 tile.add_to(sums[point].narrow(0, row, self.height), restart=True)
 
 
