@@ -1,7 +1,7 @@
 """Padding that repeats the data, and its transpose."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -15,13 +15,18 @@ from jops.shapes.sizes import are_static
 _NUMPY_MODES = {"replicate": "edge", "circular": "wrap"}
 
 
+def _along(
+    axes: Sequence[int] | None, margins: Sequence[Margin]
+) -> Iterator[tuple[int, Margin]]:
+    """The default axes are canonical."""
+    return enumerate(margins, 1) if axes is None else zip(axes, margins, strict=False)
+
+
 def extended(
     x: jax.Array, margins: Sequence[Margin], axes: Sequence[int] | None = None, fill: Any = 0
 ) -> jax.Array:
-    """Crops the negative margins, and fills the others. The default axes are canonical."""
-    for axis, (low, high, mode) in zip(
-        range(1, x.ndim) if axes is None else axes, margins, strict=False
-    ):
+    """Crops the negative margins, and fills the others."""
+    for axis, (low, high, mode) in _along(axes, margins):
         if mode == "zeros":
             x = resized(x, [(low, high)], fill, first_axis=axis)
             continue
@@ -55,7 +60,7 @@ def folded(
     if not repeats(margins):
         return padded
     shape = list(padded.shape)
-    for axis, margin in zip(axes or range(1, padded.ndim), margins, strict=False):
+    for axis, margin in _along(axes, margins):
         shape[axis] -= margin.low + margin.high
     like = jax.lax.full_like(padded, 0, shape=shape)
     return jax.linear_transpose(lambda x: extended(x, margins, axes), like)(padded)[0]

@@ -120,6 +120,7 @@ OTHERS = {
     "fake quantize": op(lambda x: jops.fake_quantize(x, 0.1), IMAGES),
     "packed": op(lambda x: jops.convert_layout(x, "NHWC", "NCHW16c"), IMAGES),
 }
+WITH_LOOPS = {"deformable"}  # Its loop bounds its memory.
 
 
 def training(function):

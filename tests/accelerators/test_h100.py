@@ -70,7 +70,7 @@ def test_ops_that_flax_lacks(name, dtype, mode):
     case = cases.OTHERS[name]
     program = h100.compiled(cases.training(case.ours), *case.arguments(dtype), mode)
     assert not program.count("all-gather")
-    assert bool(program.count("while")) == (name == "deformable")  # Its loop bounds its memory.
+    assert bool(program.count("while")) == (name in cases.WITH_LOOPS)
     short = {"float32": "f32", "bfloat16": "bf16", "float16": "f16"}[dtype]
     assert {each[1] for each in program.convolutions} <= {short}
 

@@ -61,7 +61,7 @@ def test_nothing_meant_for_a_cpu(name, platform):
     text = text_of(cases.training(case.ours), *case.arguments("float32"), platform=platform)
     assert "inlineable" not in text
     assert not any(ops_of(text)[op] for op in ("custom_call", "optimization_barrier"))
-    assert bool(ops_of(text)["while"]) == (name == "deformable")  # Its loop bounds its memory.
+    assert bool(ops_of(text)["while"]) == (name in cases.WITH_LOOPS)
 
 
 def test_an_int8_layer_is_one_convolution():

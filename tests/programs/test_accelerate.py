@@ -438,3 +438,15 @@ def test_summary_looks_inside_a_primitive_that_is_left(operands):
 
     notes = {row.notes for row in jops.summary(jops.accelerate(model), *operands).rows}
     assert notes == {("left as stock JAX: it is inside custom_linear_solve",)}
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="Kernels run on CPUs.")
+@pytest.mark.parametrize(("padding", "is_centred"), [((1, 1), True), ((1, 0), False)])
+def test_padding_that_no_window_reaches_still_centres_them(rng, padding, is_centred):
+    def conv(x, w):
+        return lax.conv_general_dilated(x, w, (2, 2), [padding] * 2)
+
+    x, w = normal(rng, 8, 128, 48, 48), normal(rng, 128, 128, 3, 3)
+    step = jax.jit(jops.accelerate(conv))
+    assert ("jops_winograd" in step.lower(x, w).as_text()) == is_centred
+    oracle.assert_close(step(x, w), conv(x, w))

@@ -187,3 +187,16 @@ def test_no_tracer_outlives_a_backward_pass(rng):
         assert jax.eval_shape(jax.grad(loss(jops.accelerate(block))), w, x).shape == w.shape
     gc.collect()
     assert set(origins._origins) <= before
+
+
+def test_a_slope_is_read_from_the_sum_that_the_next_skip_needs(rng):
+    def blocks(ws, x):
+        for w in ws:
+            x = x + jax.lax.conv(jax.nn.leaky_relu(x), w, (1,), "SAME")
+        return jnp.sum(x * x)
+
+    ws, x = list(normal(rng, 4, 32, 32, 1) / 6), normal(rng, 2, 32, 300)
+    step = jax.jit(jax.grad(jops.accelerate(blocks)))
+    jax.tree.map(close, step(ws, x), jax.grad(blocks)(ws, x))
+    calls = re.findall(r"@jops_direct_[0-9a-f]{24}.*-> (.*)", step.lower(ws, x).as_text())
+    assert max(results.count("2x300x32") for results in calls) == 2
