@@ -15,6 +15,7 @@ from jops.codegen.views import View
 from jops.kernels import formulas
 from jops.kernels.boxes import even_piece, items_for, length
 from jops.kernels.copying import fill
+from jops.kernels.partial_sums import PartialSums
 from jops.shapes.formula import Formula
 from jops.shapes.layout import Shape
 from jops.shapes.sizes import ceil_div
@@ -31,8 +32,8 @@ class Chain:
     Attributes:
         grid: `(*outer, rows, channels)`.
         inputs: The shape of each, which has ones where it repeats, and its element.
-        outputs: The same. Ones stand for sums. The kernel adds up either the rows of an
-            item or else the channels, and leaves the rest of the sum to its caller.
+        outputs: The same. Ones stand for sums. The kernel adds up either the rows or
+            else the channels, and leaves the rest of the sum to its caller.
     """
 
     formula: Formula
@@ -63,14 +64,14 @@ def write(chain: Chain) -> Program:
     whole, columns, lines = {}, {}, {}
     for i, (shape, element) in enumerate(chain.outputs):
         if shape[-2] < rows:
-            columns[i] = kernel.output((*outer, count, channels))
+            columns[i] = PartialSums(kernel, kernel.output((*outer, 1, channels)), count, count)
         elif shape[-1] < channels:
             lines[i] = kernel.output((*outer, rows, 1))
         else:
             whole[i] = kernel.output(chain.grid, element if shape == chain.grid else FLOAT)
 
     for *index, piece in kernel.parallel(*outer, count):
-        totals = {i: each[*index, piece] for i, each in columns.items()}
+        totals = {i: each[piece][*index, 0] for i, each in columns.items()}
         for each in totals.values():
             fill(each)
         for first, n in _row_groups(length(piece * height, height, rows), together):
@@ -82,6 +83,8 @@ def write(chain: Chain) -> Program:
                 {i: [each[row] for row in at] for i, each in lines.items()},
                 totals,
             )
+    for each in columns.values():
+        each.add_up()
     return kernel.finish()
 
 
