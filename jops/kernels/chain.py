@@ -83,8 +83,8 @@ def write(chain: Chain) -> Program:
                 {i: [each[row] for row in at] for i, each in lines.items()},
                 totals,
             )
-    for each in columns.values():
-        each.add_up()
+    for sums in columns.values():
+        sums.add_up()
     return kernel.finish()
 
 
