@@ -24,10 +24,14 @@ class Result:
 
 
 def raced(
-    name: str, mode: str, contenders: dict[str, timing.Contender], tolerance: float = 1e-4
+    name: str,
+    mode: str,
+    contenders: dict[str, timing.Contender],
+    tolerance: float = 1e-4,
+    warm_up: float = 0,
 ) -> Result:
     """Contenders whose names share a first word count as one, at its best."""
-    timing.race(contenders, tolerance)
+    timing.race(contenders, tolerance, warm_up)
     jax.clear_caches()
     best = {
         label.split()[0]: each

@@ -56,10 +56,13 @@ def _check(contenders: Mapping[str, Contender], tolerance: float) -> None:
                 raise AssertionError(f"{name} differs from {reference} by {error:.1e}")
 
 
-def race(contenders: Mapping[str, Contender], tolerance: float = 1e-4) -> None:
+def race(
+    contenders: Mapping[str, Contender], tolerance: float = 1e-4, warm_up: float = 0
+) -> None:
     """Sets each contender's `seconds` to the median of its best round.
 
-    The contenders take turns, so that a slow spell of the machine hits them alike.
+    The contenders take turns, so that a slow spell of the machine hits them alike. A turn
+    starts with `warm_up` seconds of calls that do not count.
     """
     _check(contenders, tolerance)
     spent = dict.fromkeys(contenders, 0.0)
@@ -68,6 +71,9 @@ def race(contenders: Mapping[str, Contender], tolerance: float = 1e-4) -> None:
             if spent[name] > _SECONDS_PER_CONTENDER:
                 continue
             time.sleep(_PAUSE)
+            start = time.perf_counter()
+            while time.perf_counter() - start < warm_up:
+                contender.run()
             times: list[float] = []
             while sum(times) < _SECONDS_PER_ROUND or (
                 len(times) < _SAMPLES_PER_ROUND and sum(times) < _SECONDS_PER_CONTENDER

@@ -17,6 +17,10 @@ from benchmarks import layers, timing
 from benchmarks.networks import NETWORKS, Network
 from benchmarks.suites import Result, raced
 
+# In seconds. A virtual machine takes back the memory that one library has freed, and the next
+# library's first steps are then up to three times as slow as those of a training loop.
+_WARM_UP = 0.6
+
 
 def training(names: Iterable[str], torch_compile: bool, stock: bool) -> Iterator[Result]:
     for name in names:
@@ -56,7 +60,7 @@ def training(names: Iterable[str], torch_compile: bool, stock: bool) -> Iterator
                 chosen = list(formats.items())[-1 if label == "compiled" else 0 :]
                 contenders |= {f"{key} {label}": each for key, each in chosen}
         # A ReLU that rounds the other way changes a whole path of the gradient.
-        yield raced(name, "training", contenders, 1e-1)
+        yield raced(name, "training", contenders, 1e-1, _WARM_UP)
         torch.compiler.reset()
 
 
