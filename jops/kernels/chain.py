@@ -121,9 +121,7 @@ def _write_rows(
             )
 
         for view in streams:
-            prefetch(
-                view.narrow(0, start, count).address() + max(_AHEAD, 4 * channels * len(rows))
-            )
+            prefetch(view[start].address() + max(_AHEAD, 4 * channels * len(rows)))
         shared = [
             read(view) if each else None for view, each in zip(rows[0], repeats, strict=True)
         ]

@@ -21,11 +21,11 @@ _MOST_LINES = 5120
 
 
 class Lookahead:
-    """Named queues of lines, the most urgent first."""
+    """Named queues of lines, the most urgent first. No product has more than `steps`."""
 
-    def __init__(self, kernel: Kernel, queues: Sequence[str]) -> None:
-        self._queues = queues
-        self._lines = kernel.scratch((len(queues), _MOST_LINES + LONGEST_SUM), INDEX)
+    def __init__(self, kernel: Kernel, queues: Sequence[str], steps: int = LONGEST_SUM) -> None:
+        self._queues, self._steps = queues, ceil_div(steps, _TOGETHER) * _TOGETHER
+        self._lines = kernel.scratch((len(queues), _MOST_LINES + self._steps), INDEX)
         self._ranges = kernel.scratch((len(queues), 2), INDEX)
 
     def ask(self, name: str, *views: View) -> None:
@@ -35,7 +35,7 @@ class Lookahead:
             _append(_rows_last(view), self._lines[queue], count)
         # A product that runs past the end prefetches a line that is there already.
         idle, end = splat(self._ranges.address(), _TOGETHER), count.value
-        for i in loop(0, LONGEST_SUM, _TOGETHER):
+        for i in loop(0, self._steps, _TOGETHER):
             self._lines[queue].narrow(0, end + i, _TOGETHER).store(idle)
         self._ranges[queue, 0].set(0)
         self._ranges[queue, 1].set(end)

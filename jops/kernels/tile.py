@@ -17,8 +17,8 @@ LONGEST_SUM = 384
 It also holds the sum of this many products of bytes exactly.
 """
 _MOST_ROWS = 12
-_ROWS_PER_TILE = 0.5
-"""Starting and ending a tile costs about as much."""
+_OVERHEAD = 0.5
+"""Starting and ending a tile costs about as much as this many rows."""
 _MOST_PREFETCHING_TILES, _FLOATS_PER_LINE = 36, 16
 
 
@@ -60,7 +60,7 @@ def rows_for(columns: int) -> int:
 def rows_of(count: int, most: int) -> int:
     """Up to `most`, or a few less if they leave fewer to spare in a last tile of `count`."""
     options = range(min(most, count), min(most * 2 // 3, count) - 1, -1)
-    return min(options, key=lambda rows: ceil_div(count, rows) * (rows + _ROWS_PER_TILE))
+    return min(options, key=lambda rows: ceil_div(count, rows) * (rows + _OVERHEAD))
 
 
 def panel_for(width: int, most: int | None = None) -> int:

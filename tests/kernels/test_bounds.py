@@ -136,6 +136,7 @@ def test_convolutions(rng, name, sample):
 CENTRED = Window(3, 1, 1, 1, 1)
 LARGE = {  # name, batch, sizes, windows, groups, depth, width
     "many tiles": ("winograd", 3, (61, 58), (CENTRED,) * 2, 1, 20, 70),
+    "long dilation": ("winograd", 2, (97, 90), (Window(3, 1, 24, 24, 24),) * 2, 1, 16, 16),
     "large weights": ("winograd", 2, (7, 6), (CENTRED,) * 2, 1, 150, 200),
     "transposed by phases": ("winograd", 2, (18, 20), (Window(4, 2, 1, 1, 1),) * 2, 2, 24, 40),
     "many boxes": ("direct", 9, (70, 66), (Window(1),) * 2, 1, 5, 70),

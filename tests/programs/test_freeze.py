@@ -181,6 +181,16 @@ def test_an_input_that_is_not_finite_spoils_its_example(rng, model, bad):
     assert all(np.isfinite(each).all() for each in (np.delete(spoilt, 2, 0), *others))
 
 
+def test_a_nan_passes_weights_that_are_arguments(rng):
+    (first, second), x = normal(rng, 2, 1, 8, 8), normal(rng, 4, 50, 8)
+    quantized = jops.quantize_model(
+        lambda x, w: jops.conv(jops.conv(x, w), second), [(x, first)]
+    )
+    assert quantized.report.rows[0].is_int8
+    x[1, 7, 0] = np.nan
+    assert np.isnan(quantized(x, first)).all((1, 2)).tolist() == [False, True, False, False]
+
+
 ONES = np.ones((1, 5, 2), "f")
 
 

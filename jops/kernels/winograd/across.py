@@ -57,7 +57,7 @@ def _shares(tiling: Tiling, workers: int) -> tuple[Boxes, int, bool]:
     else:
         panel, most, items = (
             panel_for(walk.width, 2),
-            min(_MOST_TILES, 8 * CACHE // (points * depth)),
+            min(_MOST_TILES, 4 * CACHE // (points * depth)),
             1,
         )
     rows = rows_for(panel // lanes)

@@ -55,7 +55,7 @@ class _KernelGrad:
         self.between = kernel.scratch((*tiling.points, lanes))
         self.direct = Products(kernel, self.shares, self.boxes.size)
         self.tables = [kernel.table(self.boxes.size) for _ in range(2)]
-        self.lookahead = Lookahead(kernel, ("box",))
+        self.lookahead = Lookahead(kernel, ("box",), slots)
         self.even = kernel.table(slots)
 
     def write(self, signature: Signature) -> Program:

@@ -73,22 +73,15 @@ class AxisTiling:
         fewest = self.axis.window.size // abs(self.axis.tap_step)
         return (self.folds * self.taps - fewest) * self.axis.cell_step
 
-    @property
-    def _missing_taps(self) -> int:
-        """Over all folds and phases."""
-        return self.folds * self.axis.spacing * self.taps - self.axis.window.size
-
     def live_points(self, fold: Index, phase: Index) -> Index:
         """Weights are zero at the last point if their fold lacks its last tap."""
-        if self.points == 1 or self._missing_taps == 0:
+        if (
+            self.points == 1
+            or self.folds * self.axis.spacing * self.taps == self.axis.window.size
+        ):
             return self.points
         last = self.first_tap(fold) + (self.taps - 1) * self.period
         return select(last < self.axis.taps(phase).count, self.points, self.points - 1)
-
-    @property
-    def live_share(self) -> float:
-        short = min(self._missing_taps / (self.folds * self.axis.spacing), 1)
-        return 1 - short / self.points if self.points > 1 else 1
 
     def count(self, positions: Index) -> Index:
         return positions // self.run * self.gap + minimum(positions % self.run, self.gap)
@@ -214,10 +207,10 @@ class Tiling:
             math.prod((*self.points, *walk.phases, walk.groups)),
         )
         vectors = tiles * (folds * depth + width) + (
-            0 if self.has_fixed_weights else 1.25 * weights
+            0 if self.has_fixed_weights else 2 * weights
         )
-        live = math.prod(each.live_share for each in self.axes)
-        per_point = live * tiles * weights / 2 + _CYCLES_PER_POINT * vectors
+        # Skipped points count too, since their cells are still transformed and stored.
+        per_point = tiles * weights / 2 + _CYCLES_PER_POINT * vectors
         return per_point * points + self.has_fixed_weights * streaming(weights * points * lanes)
 
 

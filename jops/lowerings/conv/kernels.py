@@ -189,6 +189,7 @@ def pick(problem: Problem) -> Lowering:
     # A channelwise kernel loads each weight for few products, so they must be in the cache.
     terms = math.prod(problem.geometry.taps) * walk.depth
     is_shallow = walk.depth == 1 or (walk.depth * walk.axes[-1].spacing <= 32 and terms <= 1024)
+    # Nor has it cells to share among the targets of a plain matrix product.
     is_matrix = walk.most_taps == walk.groups == 1 and walk.width >= machine.current().lanes
     if (
         is_shallow

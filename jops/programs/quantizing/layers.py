@@ -64,7 +64,7 @@ class Layer:
 
 
 def run(program: Program, arrays: Sequence[Any], sums: Callable[[Layer], jax.Array]) -> Any:
-    """With `sums` in place of each convolution of floats that has known weights."""
+    """With `sums` in place of each layer."""
     counts: collections.Counter[bytes] = collections.Counter()
 
     # Formulas are written out, so that they fuse anew with the rounding that follows them.
@@ -74,7 +74,7 @@ def run(program: Program, arrays: Sequence[Any], sums: Callable[[Layer], jax.Arr
             return operands * 2
         if eqn.primitive is chain_p:
             return chain.in_jax(p["formula"], p["grid"], p["results"], operands)
-        if eqn.primitive is not fused.fused_p or not p["weights"] or not _fits(p["geometry"]):
+        if not is_layer(eqn):
             return None
         digest = hashlib.sha256(p["weights"].array.tobytes()).digest()
         counts[digest] += 1
@@ -86,7 +86,11 @@ def run(program: Program, arrays: Sequence[Any], sums: Callable[[Layer], jax.Arr
     return program.run(arrays, override)
 
 
-def _fits(g: ConvGeometry) -> bool:
+def is_layer(eqn: JaxprEqn) -> bool:
+    """Whether it is a convolution of floats with known weights, whose sums would fit int32."""
+    if eqn.primitive is not fused.fused_p or not eqn.params["weights"]:
+        return False
+    g = eqn.params["geometry"]
     terms = math.prod(g.taps) * max(g.group_in, g.group_out)
     return g.dtype in formulas.FLOATS and terms * 255 * 127 < MAX_INDEX
 

@@ -8,14 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn, Var
 
-from jops.primitives.fused import fused_p
 from jops.programs.constants import Program
 from jops.programs.jaxprs import is_variable, live, opened
+from jops.programs.quantizing.layers import is_layer
 from jops.shapes.dtypes import is_inexact
 
 
 class Spoiling:
-    """It looks where an input first meets a convolution, as the model may clean it before."""
+    """It looks where an input first meets a layer, as the model may clean it before."""
 
     def __init__(self, program: Program) -> None:
         jaxpr = opened(program.closed)
@@ -24,11 +24,10 @@ class Spoiling:
         entries: dict[Any, set[Var]] = collections.defaultdict(set)
         for eqn in live(jaxpr):
             read = list(filter(is_variable, eqn.invars))
-            # The other operands of a convolution only meet its sums.
-            entered = raw.intersection(eqn.invars[:1] if eqn.primitive is fused_p else ())
+            entered, passed = (read[:1], read[1:]) if is_layer(eqn) else ([], read)
             for v in eqn.outvars:
-                entries[v].update(entered, *map(entries.__getitem__, read))
-            if not raw.isdisjoint(read[eqn.primitive is fused_p :]):
+                entries[v].update(raw.intersection(entered), *map(entries.__getitem__, read))
+            if not raw.isdisjoint(passed):
                 raw.update(eqn.outvars)
         self._of_outputs = [entries[v] if is_variable(v) else set() for v in jaxpr.outvars]
         self._entries = set().union(*self._of_outputs)
