@@ -154,14 +154,16 @@ class TorchOps:
         return torch.cat(parts, 1)
 
 
+def _normed(ops: Any, x: Any, *conv: int) -> Any:
+    return ops.norm(ops.conv(x, *conv))
+
+
 def _head(ops: Any, x: Any) -> Any:
     return ops.conv(ops.mean(x), 1000, 1, bias=True)
 
 
 def resnet(ops: Any, x: Any, depths: tuple[int, ...], bottleneck: bool) -> Any:
-    def unit(x: Any, *conv: int) -> Any:
-        return ops.norm(ops.conv(x, *conv))
-
+    unit = functools.partial(_normed, ops)
     x = ops.max_pool(ops.relu(unit(x, 64, 7, 2)), 3)
     for stage, depth in enumerate(depths):
         for block in range(depth):
@@ -249,9 +251,7 @@ def hifi_gan(ops: Any, x: Any) -> Any:
 def regnet(ops: Any, x: Any) -> Any:
     """RegNetX-1.6GF."""
 
-    def unit(x: Any, *conv: int) -> Any:
-        return ops.norm(ops.conv(x, *conv))
-
+    unit = functools.partial(_normed, ops)
     x = ops.relu(unit(x, 32, 3, 2))
     for width, depth in ((72, 2), (168, 4), (408, 10), (912, 2)):
         for stride in (2, *[1] * (depth - 1)):

@@ -8,7 +8,7 @@ from jops.codegen.records import prefetch
 from jops.codegen.storage import BYTES, add_products
 from jops.codegen.values import FLOAT, INDEX, INT32, Index, Value, constant, pinned
 from jops.codegen.views import View
-from jops.kernels.boxes import even_piece
+from jops.kernels.boxes import even_piece, length
 from jops.shapes.sizes import ceil_div
 
 LONGEST_SUM = 384
@@ -68,6 +68,11 @@ def panel_for(width: int, most: int | None = None) -> int:
     m = machine.current()
     vectors = even_piece(ceil_div(width, m.lanes), most or m.registers // 8)
     return vectors * m.lanes
+
+
+def panel_of(view: View, number: Index, panel: int, total: int) -> View:
+    """One panel of the `total` channels along its last axis."""
+    return view.narrow(-1, number * panel, length(number * panel, panel, total))
 
 
 def panel_widths(start: Index, panel: int, total: int) -> Iterator[int]:

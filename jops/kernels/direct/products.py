@@ -21,6 +21,7 @@ from jops.kernels.tile import (
     following,
     inner_products,
     panel_for,
+    panel_of,
     panel_widths,
     product,
     rows_for,
@@ -167,10 +168,7 @@ class Products:
         return view.narrow(axis + 2, start, length(start, b.channels, b.walk.depth))
 
     def _panel_of(self, weights: View, panel: Index) -> View:
-        b = self._blocking
-        return weights.narrow(
-            -1, panel * b.panel, length(panel * b.panel, b.panel, b.walk.width)
-        )
+        return panel_of(weights, panel, self._blocking.panel, self._blocking.walk.width)
 
     def _numbered(self, weights: View, number: Index, counts: Sequence[Index]) -> View:
         """A block of a panel. After the last comes the first, for the next item."""

@@ -21,6 +21,7 @@ from jops.kernels.tile import (
     LONGEST_SUM,
     following,
     panel_for,
+    panel_of,
     panel_widths,
     product,
     rows_for,
@@ -117,8 +118,7 @@ class _Across:
             self.block = kernel.scratch(self.weights.shape)
 
     def _panel_of(self, view: View, panel: Index) -> View:
-        start = panel * self.panel
-        return view.narrow(-1, start, length(start, self.panel, self.tiling.walk.width))
+        return panel_of(view, panel, self.panel, self.tiling.walk.width)
 
     def _share_weights(self) -> None:
         walk, weights = self.tiling.walk, self.weights
