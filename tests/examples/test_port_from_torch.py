@@ -24,4 +24,4 @@ def test_mobilenet_v3_frozen_and_in_int8():
     oracle.assert_close(jops.freeze(model)(images)[0], expected, 1e-4)
     quantized = jops.quantize_model(model, np.split(pretrained.crops(16, seed=0), 2))
     assert np.linalg.norm(quantized(images)[0] - expected) < 0.05 * np.linalg.norm(expected)
-    assert 0.3 < quantized.report.share < 1
+    assert 0.5 < quantized.report.share < 1
