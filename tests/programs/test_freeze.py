@@ -191,6 +191,18 @@ def test_a_nan_passes_weights_that_are_arguments(rng):
     assert np.isnan(quantized(x, first)).all((1, 2)).tolist() == [False, True, False, False]
 
 
+@pytest.mark.parametrize("step", [jnp.sqrt, jnp.log, lambda y: y / jax.nn.relu(y)])
+def test_a_nan_that_arises_between_layers_spoils_its_example(rng, step):
+    first, second = rng.uniform(0.5, 1, (2, 1, 8, 8)).astype("f")
+    x = rng.uniform(0.5, 1, (4, 50, 8)).astype("f")
+    quantized = jops.quantize_model(
+        lambda x: jops.conv(step(jops.conv(x, first) - 1), second), [x]
+    )
+    assert quantized.report.share == 1
+    x[2, 7] = 0
+    assert np.isnan(quantized(x)).all((1, 2)).tolist() == [False, False, True, False]
+
+
 ONES = np.ones((1, 5, 2), "f")
 
 

@@ -1,4 +1,4 @@
-"""Carries the NaNs and infinities of a model's inputs past its bytes, which hold neither."""
+"""Carries a model's NaNs and infinities past its bytes, which hold neither."""
 
 import collections
 from typing import Any
@@ -9,13 +9,41 @@ import numpy as np
 from jax.extend.core import JaxprEqn, Var
 
 from jops.programs.constants import Program
-from jops.programs.jaxprs import is_variable, live, opened
+from jops.programs.jaxprs import inner_programs, is_variable, live, opened
 from jops.programs.quantizing.layers import is_layer
 from jops.shapes.dtypes import is_inexact
+from jops.shapes.formula import IDENTITY
+
+_UNSAFE = {
+    *("sqrt", "rsqrt", "log", "log1p", "pow", "exp", "exp2", "expm1", "sinh", "cosh", "rem"),
+    *("asin", "acos", "acosh", "atanh", "erf_inv", "lgamma", "digamma"),
+}
+_QUOTIENTS = ("div", "exact_div")
+
+
+def _may_spoil(eqn: JaxprEqn) -> bool:
+    """Whether it has a pole, a limited domain or exponential growth."""
+    name, p = eqn.primitive.name, eqn.params
+    if name in _QUOTIENTS:
+        return is_variable(eqn.invars[1])
+    formula = p["epilogue"].formula if "epilogue" in p else p.get("formula", IDENTITY)
+    constants = {i for i, s in enumerate(formula.steps, formula.inputs) if not s.operands}
+    return (
+        name in _UNSAFE
+        or (name == "integer_pow" and p["y"] < 0)
+        or any(
+            s.op in _UNSAFE or (s.op in _QUOTIENTS and s.operands[1] not in constants)
+            for s in formula.steps
+        )
+        or any(_may_spoil(each) for inner in inner_programs(eqn) for each in inner.eqns)
+    )
 
 
 class Spoiling:
-    """It looks where an input first meets a layer, as the model may clean it before."""
+    """It looks at the first layer after an input, or after a step that can make such values.
+
+    The model may clean them before that layer.
+    """
 
     def __init__(self, program: Program) -> None:
         jaxpr = opened(program.closed)
@@ -27,7 +55,7 @@ class Spoiling:
             entered, passed = (read[:1], read[1:]) if is_layer(eqn) else ([], read)
             for v in eqn.outvars:
                 entries[v].update(raw.intersection(entered), *map(entries.__getitem__, read))
-            if not raw.isdisjoint(passed):
+            if not raw.isdisjoint(passed) or _may_spoil(eqn):
                 raw.update(eqn.outvars)
         self._of_outputs = [entries[v] if is_variable(v) else set() for v in jaxpr.outvars]
         self._entries = set().union(*self._of_outputs)
