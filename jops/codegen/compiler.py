@@ -2,14 +2,20 @@
 
 import ctypes
 import functools
+import itertools
 import sys
 import threading
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jops.codegen import runtime
-from jops.codegen.machine import Machine, host
+from jops.codegen.function import END_OF_DECLARATIONS
+from jops.codegen.machine import Machine
+
+PROGRAM = "program"
+"""The one name that a kernel exports."""
 
 _lock = threading.RLock()
+_libraries = itertools.count()
 # Small code reaches its constants within 2 GB. JITLink maps both as one block, but LLVM's
 # older linker, the only one on Windows, puts each in any gap of the address space.
 _HAS_JITLINK = sys.platform != "win32"
@@ -47,7 +53,7 @@ def compiled(text: str, machine: Machine, assembly: bool = False) -> Any:
             return target.emit_assembly(module) if assembly else target.emit_object(module)
 
 
-def _kept(owner: Any) -> Any:
+def kept(owner: Any) -> Any:
     """XLA cannot forget a handler, and its threads may still run one as Python exits."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(owner))
     return owner
@@ -55,22 +61,30 @@ def _kept(owner: Any) -> Any:
 
 @functools.cache
 def _linker() -> Any:
-    return _kept(_llvm().create_lljit_compiler(use_jit_link=_HAS_JITLINK))
+    return kept(_llvm().create_lljit_compiler(use_jit_link=_HAS_JITLINK))
 
 
-def _linked(name: str, code: bytes, entry: str, **imports: int) -> int:
-    library = _llvm().JITLibraryBuilder().add_object_img(code).add_current_process()
-    for symbol, address in imports.items():
-        library.import_symbol(symbol, address)
-    return _kept(library.export_symbol(entry).link(_linker(), name))[entry]
-
-
-@functools.cache
-def _runtime() -> int:
-    return _linked("runtime", compiled(str(runtime.write(host())), host()), runtime.ENTRY)
-
-
-def load(name: str, text: str, entry: str, machine: Machine) -> int:
-    """The address of the function `entry`, which may call the runtime."""
+def load(
+    text: str, machine: Machine, exports: Sequence[str], imports: Mapping[str, int]
+) -> list[int]:
+    """The address of each name in `exports`."""
     with _lock:
-        return _linked(name, compiled(text, machine), entry, **{runtime.ENTRY: _runtime()})
+        library = _llvm().JITLibraryBuilder().add_object_img(compiled(text, machine))
+        for symbol, address in imports.items():
+            library.import_symbol(symbol, address)
+        for symbol in exports:
+            library.export_symbol(symbol)
+        linked = kept(library.add_current_process().link(_linker(), f"jops{next(_libraries)}"))
+        return [linked[symbol] for symbol in exports]
+
+
+def load_kernels(texts: Sequence[str], machine: Machine) -> list[int]:
+    """The address of each one's `PROGRAM`. They may call only LLVM's intrinsics."""
+    declarations: dict[str, None] = {}
+    definitions = []
+    for i, text in enumerate(texts):
+        declared, _, defined = text.partition(END_OF_DECLARATIONS)
+        declarations |= dict.fromkeys(declared.splitlines())
+        definitions.append(defined.replace("@", f"@k{i}.").replace(f"@k{i}.llvm.", "@llvm."))
+    exports = [f"k{i}.{PROGRAM}" for i in range(len(texts))]
+    return load("\n".join([*declarations, *definitions]), machine, exports, {})

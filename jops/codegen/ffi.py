@@ -10,6 +10,7 @@ from typing import Any
 VERSION = (0, 3)
 METADATA_EXTENSION = 1
 ERROR_INTERNAL = 13
+INSTANTIATE = 0
 
 
 def structure(name: str, /, **fields: Any) -> Any:
@@ -29,8 +30,15 @@ Metadata_Extension = structure(
 Buffer = _extensible("Buffer", dtype=c_int32, data=c_void_p)
 Args = _extensible("Args", size=c_int64, types=c_void_p, args=c_void_p)
 Rets = _extensible("Rets", size=c_int64, types=c_void_p, rets=c_void_p)
+Attrs = _extensible("Attrs", size=c_int64, types=c_void_p, names=c_void_p, attrs=c_void_p)
+Scalar = structure("Scalar", dtype=c_int32, value=c_void_p)
+TypeInfo = _extensible("TypeInfo", deleter=c_void_p)
+State_Set_Args, State_Get_Args = (
+    _extensible(name, ctx=c_void_p, stage=c_int32, type_id=c_void_p, state=c_void_p)
+    for name in ("State_Set_Args", "State_Get_Args")
+)
 CallFrame = _extensible(
-    "CallFrame", api=c_void_p, ctx=c_void_p, stage=c_int32, args=Args, rets=Rets
+    "CallFrame", api=c_void_p, ctx=c_void_p, stage=c_int32, args=Args, rets=Rets, attrs=Attrs
 )
 Error_Create_Args = _extensible("Error_Create_Args", message=c_void_p, errc=c_int32)
 Error_Destroy_Args = _extensible("Error_Destroy_Args", error=c_void_p)
@@ -47,7 +55,10 @@ Api = _extensible(
     XLA_FFI_Error_Create=c_void_p,
     unused_1=c_void_p,
     XLA_FFI_Error_Destroy=c_void_p,
-    unused_2=c_void_p * 8,
+    unused_2=c_void_p * 4,
+    XLA_FFI_State_Set=c_void_p,
+    XLA_FFI_State_Get=c_void_p,
+    unused_3=c_void_p * 2,
     XLA_FFI_ThreadPool_Schedule=c_void_p,
     XLA_FFI_ThreadPool_NumThreads=c_void_p,
 )

@@ -5,6 +5,8 @@ import contextvars
 import itertools
 from collections.abc import Iterator, Sequence
 
+END_OF_DECLARATIONS = "; definitions"
+
 _writing: contextvars.ContextVar["Function"] = contextvars.ContextVar("function")
 # Without these, LLVM halves the vectors on processors that it tunes for 256 bits.
 _ATTRIBUTES = 'nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512"'
@@ -47,7 +49,7 @@ class Module:
         self.define("\n".join([start, *function.prologue, *function.body, end, "}"]))
 
     def __str__(self) -> str:
-        return "\n".join([*self.declarations, *self._definitions])
+        return "\n".join([*self.declarations, END_OF_DECLARATIONS, *self._definitions])
 
 
 class Function:

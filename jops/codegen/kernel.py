@@ -1,29 +1,25 @@
 """A kernel's arrays and phases, and the custom call that runs them."""
 
-import ctypes
 import dataclasses
-import hashlib
 import math
-import threading
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jops.codegen import compiler, machine, runtime
+from jops.codegen import compiler, instances, loading, machine
 from jops.codegen.control import unravel
 from jops.codegen.function import Module, writing
+from jops.codegen.instances import ALIGNMENT, MOST_OPERANDS, PREPARED, SHARED, WEIGHTS
 from jops.codegen.storage import DTYPES, itemsize
 from jops.codegen.values import FLOAT, INDEX, Index, Value
 from jops.codegen.views import CHECK, View
 
-_HANDLER = "jops_handler"
+_SCRATCH = None
 # About as long as it takes to wake a thread. One of XLA's is still awake from the last kernel.
 _CYCLES_PER_WORKER, _CYCLES_FOR_TWO = 60_000, 12_000
-
-_registered: set[str] = set()
-_registering = threading.Lock()
 
 
 def workers_for(cycles: float) -> int:
@@ -35,18 +31,21 @@ def workers_for(cycles: float) -> int:
 class Kernel:
     """Its arrays are declared in the order of the call, and its phases in that of time.
 
-    With `is_prepared`, the phases of `preparing` are a program of their own, which is
-    run once. Its results are this one's last inputs.
+    If it `has_fixed_weights`, the phases of `preparing` are run once, ahead of all calls.
     """
 
-    def __init__(self, name: str, workers: int, is_prepared: bool = False) -> None:
-        self.name, self.workers = name, workers
-        self._main = self._part = _Part(name)
-        self._preparation = _Part(f"{name}_preparation") if is_prepared else None
-        self._inputs = 0
-        self._bytes = {"shared": 0, "scratch": 0}
+    def __init__(self, name: str, workers: int, has_fixed_weights: bool = False) -> None:
+        self.name, self.workers, self._has_fixed_weights = name, workers, has_fixed_weights
+        self._module = Module()
+        self._inputs, self._weight_bytes = 0, 0
+        self._outputs: list[jax.ShapeDtypeStruct] = []
+        self._bytes: dict[int | None, int] = dict.fromkeys((SHARED, PREPARED, _SCRATCH), 0)
+        self._each_call = self._part = _Part()
+        self._once = _Part()
 
-    def _buffer(self, number: int) -> str:
+    def _buffer(self, number: int | None) -> str:
+        if number is _SCRATCH:
+            return "%p1"
         self._part.used.add(number)
         entry = writing().at_entry(f"getelementptr ptr, ptr %p0, i64 {number}")
         return writing().at_entry(f"load ptr, ptr {entry}")
@@ -55,37 +54,40 @@ class Kernel:
         number, self._inputs = self._inputs, self._inputs + 1
         return View.of(lambda: self._buffer(number), shape, element)
 
+    def weights(self, shape: Sequence[int], element: str = FLOAT) -> View:
+        """An input, unless they are fixed."""
+        if not self._has_fixed_weights:
+            return self.input(shape, element)
+        self._weight_bytes = math.prod(shape) * itemsize(element)
+        return View.of(lambda: self._buffer(WEIGHTS), shape, element)
+
     def output(self, shape: Sequence[int], element: str = FLOAT) -> View:
-        number = self._main.add_output(shape, element)
+        number = MOST_OPERANDS + len(self._outputs)
+        self._outputs.append(jax.ShapeDtypeStruct(tuple(shape), DTYPES[element]))
         return View.of(lambda: self._buffer(number), shape, element)
 
-    def _allocate(self, space: str, shape: Sequence[int], element: str) -> View:
+    def _allocate(self, space: int | None, shape: Sequence[int], element: str) -> View:
         start, size = self._bytes[space], math.prod(shape) * itemsize(element)
-        self._bytes[space] += -(-size // runtime.ALIGNMENT) * runtime.ALIGNMENT
+        self._bytes[space] += -(-size // ALIGNMENT) * ALIGNMENT
 
         def address() -> str:
-            base = "%p1" if space == "scratch" else self._buffer(runtime.SHARED)
-            return writing().at_entry(f"getelementptr i8, ptr {base}, i64 {start}")
+            return writing().at_entry(
+                f"getelementptr i8, ptr {self._buffer(space)}, i64 {start}"
+            )
 
         return View.of(address, shape, element)
 
     def shared(self, shape: Sequence[int], element: str = FLOAT) -> View:
         """Memory that one phase writes for a later one."""
-        return self._allocate("shared", shape, element)
+        return self._allocate(SHARED, shape, element)
 
     def prepared(self, shape: Sequence[int]) -> View:
-        """Memory that a phase of `preparing` writes. Declare it after all inputs."""
-        if not self._preparation:
-            return self.shared(shape)
-        written, read = self._preparation.add_output(shape, FLOAT), self._inputs
-        self._inputs += 1
-        return View.of(
-            lambda: self._buffer(read if self._part is self._main else written), shape, FLOAT
-        )
+        """Memory that a phase of `preparing` writes."""
+        return self._allocate(PREPARED if self._has_fixed_weights else SHARED, shape, FLOAT)
 
     def scratch(self, shape: Sequence[int], element: str = FLOAT) -> View:
         """Memory that each worker has to itself. It starts with any contents."""
-        return self._allocate("scratch", shape, element)
+        return self._allocate(_SCRATCH, shape, element)
 
     def table(self, size: int) -> View:
         """Scratch for the offsets of a `Listing`."""
@@ -93,64 +95,56 @@ class Kernel:
 
     def parallel(self, *counts: int) -> Iterator[tuple[Index, ...]]:
         """A phase: a loop over a grid of items. It starts when the one before has ended."""
-        part = self._part
-        with part.module.function(f"phase{len(part.items)}", "void", ["ptr", "ptr", INDEX]):
-            part.items.append(math.prod(counts))
+        name = f"phase{next(self._module.numbers)}"
+        self._part.phases[name] = math.prod(counts)
+        with self._module.function(name, "void", ["ptr", "ptr", INDEX]):
             yield unravel(Value("%p2", INDEX), counts)
 
     def preparing(self, *counts: int) -> Iterator[tuple[Index, ...]]:
         """A phase that reads only weights."""
-        self._part = self._preparation or self._main
+        self._part = self._once if self._has_fixed_weights else self._each_call
         yield from self.parallel(*counts)
-        self._part = self._main
+        self._part = self._each_call
 
     def finish(self) -> "Program":
-        program, first = self._program(self._main), self._preparation
-        if first and first.items:
-            return dataclasses.replace(program, preparation=self._program(first))
-        return program
-
-    def _program(self, part: "_Part") -> "Program":
-        assert self._inputs + len(part.outputs) < runtime.MOST_OPERANDS
-        workers, checked = min(self.workers, max(part.items)), machine.current().checked
-        shared, scratch = self._bytes["shared"], self._bytes["scratch"]
-        size = shared + workers * scratch + runtime.ALIGNMENT
-        results = (*part.outputs, jax.ShapeDtypeStruct((size // 4,), np.float32))
+        assert self._inputs + len(self._outputs) < MOST_OPERANDS
+        main, module, checked = self._each_call, self._module, machine.current().checked
+        workers = min(self.workers, max(main.phases.values()))
+        size = self._bytes[SHARED] + workers * self._bytes[_SCRATCH] + ALIGNMENT
+        results = (*self._outputs, jax.ShapeDtypeStruct((size // 4,), np.float32))
         sizes = ", ".join(f"i64 {each.size * each.dtype.itemsize}" for each in results)
-        part.module.define(f"@sizes = internal constant [{len(results)} x i64] [{sizes}]")
-        fields = [f"i64 {n}" for n in (workers, shared, scratch)]
-        fields += [
-            "ptr @fault" if checked else "ptr null",
-            "ptr @sizes",
-            f"i64 {len(part.items)}",
-        ]
-        fields += [f for i, n in enumerate(part.items) for f in (f"ptr @phase{i}", f"i64 {n}")]
-        types = ", ".join(field.split()[0] for field in fields)
-        part.module.define(f"@program = internal constant {{{types}}} {{{', '.join(fields)}}}")
-        part.module.define(_CALL_RUNTIME + _CHECK_ADDRESS * checked)
-        return Program(part.name, str(part.module), results, frozenset(part.used))
+        module.define(f"@sizes = internal constant [{len(results)} x i64] [{sizes}]")
+        header = {
+            "workers": workers,
+            "shared_bytes": self._bytes[SHARED],
+            "scratch_bytes": self._bytes[_SCRATCH],
+            "prepared_bytes": self._bytes[PREPARED],
+            "kept_bytes": self._weight_bytes * (WEIGHTS in main.used),
+            "fault": "@fault" if checked else "null",
+            "sizes": "@sizes",
+            "preparing": len(self._once.phases),
+            "count": len(main.phases),
+        }
+        values = [header[name] for name in instances.FIELDS]
+        for name, items in (main.phases | self._once.phases).items():
+            values += [f"@{name}", items]
+        types = ["ptr" if isinstance(value, str) else INDEX for value in values]
+        fields = ", ".join(f"{kind} {value}" for kind, value in zip(types, values, strict=True))
+        module.define(f"@{compiler.PROGRAM} = constant {{{', '.join(types)}}} {{{fields}}}")
+        module.define(_CHECK_ADDRESS * checked)
+        return Program(
+            self.name, str(module), results, frozenset(main.used), self._weight_bytes
+        )
 
 
+@dataclasses.dataclass
 class _Part:
-    """What is being written of one program."""
+    """The items in each of some phases, and the numbers of the buffers that those use."""
 
-    def __init__(self, name: str) -> None:
-        self.name, self.module = name, Module()
-        self.outputs: list[jax.ShapeDtypeStruct] = []
-        self.items: list[int] = []
-        self.used: set[int] = set()
-
-    def add_output(self, shape: Sequence[int], element: str) -> int:
-        self.outputs.append(jax.ShapeDtypeStruct(tuple(shape), DTYPES[element]))
-        return runtime.MOST_OPERANDS + len(self.outputs) - 1
+    phases: dict[str, int] = dataclasses.field(default_factory=dict)
+    used: set[int] = dataclasses.field(default_factory=set)
 
 
-_CALL_RUNTIME = f"""
-declare ptr @{runtime.ENTRY}(ptr, ptr)
-define ptr @{_HANDLER}(ptr %frame) nounwind {{
-  %error = call ptr @{runtime.ENTRY}(ptr %frame, ptr @program)
-  ret ptr %error
-}}"""
 # An access that is out of bounds sets the flag, and goes to spare memory instead.
 _CHECK_ADDRESS = f"""
 @fault = internal global i64 0
@@ -183,31 +177,32 @@ class Program:
     results: tuple[jax.ShapeDtypeStruct, ...]
     used: frozenset[int]
     """The numbers of the inputs that it reads, among others."""
-    preparation: "Program | None" = None
+    weight_bytes: int
+    """Those of its fixed weights."""
 
     def load(self) -> Callable[..., Sequence[jax.Array]]:
-        """Compiles it, and gives a function of arrays that holds no more than its name."""
-        target, results, used = machine.current(), self.results, self.used
-        # JAX's persistent cache keeps the name, so the name must stand for the code.
-        identity = f"{self.text}{target.triple}{target.cpu}{target.features}"
-        name = f"jops_{self.name}_{hashlib.sha256(identity.encode()).hexdigest()[:24]}"
-        with _registering:
-            if name not in _registered:
-                address = compiler.load(name, self.text, _HANDLER, target)
-                handler = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(address)
-                jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(handler), platform="cpu")
-                _registered.add(name)
+        """Starts to compile it, and gives a function of arrays that does not hold its text.
 
-        def run(*inputs: jax.Array) -> Sequence[jax.Array]:
+        Fixed weights are that function's second array, and must be NumPy's.
+        """
+        code, is_checked = loading.Code.of(self.name, self.text), machine.current().checked
+        results, used, weight_bytes = self.results, self.used, self.weight_bytes
+
+        def run(*arrays: Any) -> Sequence[jax.Array]:
+            inputs = list(arrays)
+            if weight_bytes:
+                assert inputs[1].nbytes == weight_bytes
+                instance = code.instance(inputs.pop(1))
+            else:
+                instance = code.alone
             # Memory that a checked kernel reads before it writes spoils its result.
-            spoilt = [_spoilt(each) for each in results if target.checked]
+            spoilt = [_spoilt(each) for each in results if is_checked]
             aliases = {len(inputs) + i: i for i in range(len(spoilt))}
-            call = jax.ffi.ffi_call(name, results, input_output_aliases=aliases)
-            # An array that is not read need not be computed, or stored with the program.
+            call = jax.ffi.ffi_call(code.name, results, input_output_aliases=aliases)
+            # An array that is not read need not be computed.
             given = (x if i in used else np.float32(0) for i, x in enumerate(inputs))
-            # XLA reads a constant an element at a time, and the more slowly for each axis.
-            flat = (x.ravel() if isinstance(x, np.ndarray) else x for x in given)
-            return call(*flat, *spoilt)[:-1]
+            *outputs, _ = call(*given, *spoilt, key=np.int64(instance.key))
+            return list(map(instance.kept_by, outputs)) if weight_bytes else outputs
 
         return run
 

@@ -11,41 +11,20 @@ from collections.abc import Callable
 from ctypes import c_int64
 from typing import Any
 
-from jops.codegen import ffi
+from jops.codegen import calls, ffi, instances
 from jops.codegen.control import Variable, loop, when, while_
-from jops.codegen.function import Module, writing
+from jops.codegen.function import Module
+from jops.codegen.instances import MOST_OPERANDS, SHARED, Addresses, Program
 from jops.codegen.machine import Machine
 from jops.codegen.records import Record, address_of, call_address
-from jops.codegen.values import INDEX, INT32, Index, Value, call, minimum, select
+from jops.codegen.values import INDEX, INT32, Value, call, minimum, select
 
-ENTRY = "jops_run"
-"""`(call frame, program) -> error`."""
-ALIGNMENT = 64
-MOST_OPERANDS = 32
-SHARED = 2 * MOST_OPERANDS
-"""The buffers of a phase are the operands, then the results, and here the shared memory."""
-
-_Addresses = c_int64 * (SHARED + 1)
-Phase = ffi.structure("Phase", body=c_int64, items=c_int64)
-"""`body(buffers, scratch, item)`."""
-Program = ffi.structure(
-    "Program",
-    **dict.fromkeys(
-        ("workers", "shared_bytes", "scratch_bytes", "fault", "sizes", "count"), c_int64
-    ),
-    phases=Phase * 0,
-)
-"""A kernel's last result holds its shared memory, and then each worker's scratch.
-
-`sizes` is the address of the bytes in each result.
-`fault` is zero, or the address of a flag that a checked kernel sets.
-"""
 # Each has a cache line to itself, on processors whose lines are 128 bytes too.
 _Counter = ffi.structure("Counter", count=c_int64, padding=c_int64 * 15)
 _Job = ffi.structure(
     "Job",
     **dict.fromkeys(("program", "api", "ctx", "scratch", "helpers"), c_int64),
-    buffers=_Addresses,
+    buffers=Addresses,
     **dict.fromkeys(("references", "arrivals", "invitations", "invited"), c_int64),
     padding=c_int64 * 16,
     finished=_Counter,
@@ -55,67 +34,31 @@ _Job = ffi.structure(
 
 _INVITATIONS_PER_THREAD = 3
 _SPINS_BEFORE_YIELDING = 2000
-_HUGE_PAGE, _MADV_HUGEPAGE = 2**21, 14
-_FAULT = b"A jops kernel reached outside an array.\0"
 
 
 def write(machine: Machine) -> Module:
     module = Module()
-    escaped = "".join(f"\\{byte:02x}" for byte in _FAULT)
-    module.define(f'@fault = internal constant [{len(_FAULT)} x i8] c"{escaped}"')
+    instances.write(module, "linux" in machine.triple)
     with module.function("task", "void", [INDEX]):
         job = Record(_Job, Value("%p0", INDEX))
         _work(job, machine)
         _release(job)
-    with module.function(ENTRY, INDEX, [INDEX, INDEX], exported=True):
-        frame = Record(ffi.CallFrame, Value("%p0", INDEX))
-        _answer_metadata(frame)
-        _run(frame, Record(Program, Value("%p1", INDEX)), machine)
+    with calls.handler(module, "jops_execute") as frame:
+        _run(frame, machine)
     return module
 
 
-def _return(error: Index) -> None:
-    f = writing()
-    f.effect(f"ret i64 {getattr(error, 'name', error)}")
-    f.start(f.name("unreached"))
-
-
-def _answer_metadata(frame: Record) -> None:
-    """XLA first calls a handler to learn which version of the interface it speaks."""
-    extension = frame.extension_start.follow(ffi.Metadata_Extension)
-    for _ in when(~extension.address.equals(0)):
-        for _ in when(extension.extension_base.type.get().equals(ffi.METADATA_EXTENSION)):
-            metadata = extension.metadata.follow(ffi.Metadata)
-            metadata.api_version.major_version.set(ffi.VERSION[0])
-            metadata.api_version.minor_version.set(ffi.VERSION[1])
-            metadata.traits.set(0)
-            _return(0)
-
-
-def _call_xla(api: Record, function: str, returns: bool = True, **fields: Index) -> Value:
-    arguments = Record.on_stack(getattr(ffi, f"{function}_Args"))
-    arguments.struct_size.set(ctypes.sizeof(arguments.kind))
-    for name, value in fields.items():
-        getattr(arguments, name).set(value)
-    entry = getattr(api, f"XLA_FFI_{function}").get()
-    return call_address(entry, arguments.address, returns=returns)
-
-
-def _try_xla(api: Record, function: str, **fields: Index) -> Value:
-    """Whether the function failed. Without a pool of threads, the caller does all the work."""
-    error = _call_xla(api, function, **fields)
-    for _ in when(~error.equals(0)):
-        _call_xla(api, "Error_Destroy", returns=False, error=error)
-    return ~error.equals(0)
-
-
-def _run(frame: Record, program: Record, machine: Machine) -> None:
+def _run(frame: Record, machine: Machine) -> None:
+    instance, program = instances.of_call(frame)
     api, workers = frame.api.follow(ffi.Api), program.workers.get()
     size = ctypes.sizeof(_Job) + ctypes.sizeof(_Counter) * workers * program.count.get()
     job = Record(_Job, Value(call(INDEX, "calloc", "i64 1", size), INDEX))
     threads = Record.on_stack(c_int64)
     for _ in when(workers > 1):
-        _try_xla(api, "ThreadPool_NumThreads", ctx=frame.ctx.get(), num_threads=threads.address)
+        # Without a pool of threads, the caller does all the work.
+        calls.attempt(
+            api, "ThreadPool_NumThreads", ctx=frame.ctx.get(), num_threads=threads.address
+        )
     helpers = minimum(workers - 1, threads.get())
     job.program.set(program.address)
     job.api.set(api.address)
@@ -123,8 +66,11 @@ def _run(frame: Record, program: Record, machine: Machine) -> None:
     job.helpers.set(helpers)
     job.references.set(1)
     job.scratch.set(_read_buffers(frame, job.buffers) + program.shared_bytes.get())
-    if "linux" in machine.triple:
-        _ask_for_huge_pages(frame, program, job.buffers)
+    instances.find_memory(instance, program, job.buffers)
+    # XLA maps a step's memory anew in each call.
+    for i in loop(frame.rets.size.get() if "linux" in machine.triple else 0):
+        size = program.sizes.follow(Addresses)[i].get()
+        instances.ask_for_huge_pages(job.buffers[MOST_OPERANDS + i].get(), size)
 
     items = _work(job, machine)
     _wait(lambda: job.finished.count.acquire() < items, machine)
@@ -135,8 +81,7 @@ def _run(frame: Record, program: Record, machine: Machine) -> None:
     fault = program.fault.follow(c_int64)
     for _ in when(~fault.address.equals(0)):
         for _ in when(fault.get() > 0):
-            message = address_of("@fault")
-            _return(_call_xla(api, "Error_Create", message=message, errc=ffi.ERROR_INTERNAL))
+            calls.fail(api, "A jops kernel reached outside an array.")
 
 
 def _read_buffers(frame: Record, buffers: Record) -> Value:
@@ -147,24 +92,10 @@ def _read_buffers(frame: Record, buffers: Record) -> Value:
     )
     for first, count, entries in sides:
         for i in loop(count.get()):
-            buffers[first + i].set(entries.follow(_Addresses)[i].follow(ffi.Buffer).data.get())
+            buffers[first + i].set(entries.follow(Addresses)[i].follow(ffi.Buffer).data.get())
     workspace = buffers[MOST_OPERANDS + frame.rets.size.get() - 1].get()
-    buffers[SHARED].set((workspace + (ALIGNMENT - 1)) & -ALIGNMENT)
+    buffers[SHARED].set(instances.aligned(workspace))
     return buffers[SHARED].get()
-
-
-def _ask_for_huge_pages(frame: Record, program: Record, buffers: Record) -> None:
-    """XLA maps a step's memory anew in each call, and small pages take longer to fault in
-    than most kernels take to fill them. NumPy gives its large arrays the same advice.
-    """
-    for i in loop(frame.rets.size.get()):
-        start, size = (
-            buffers[MOST_OPERANDS + i].get(),
-            program.sizes.follow(_Addresses)[i].get(),
-        )
-        for _ in when(size >= _HUGE_PAGE // 2):
-            first, end = start & -_HUGE_PAGE, (start + size + (_HUGE_PAGE - 1)) & -_HUGE_PAGE
-            call(INT32, "madvise", first, end - first, f"i32 {_MADV_HUGEPAGE}")
 
 
 def _invite(job: Record) -> None:
@@ -173,7 +104,9 @@ def _invite(job: Record) -> None:
         for _ in when(job.invitations.fetch_add(1) < job.helpers.get()):
             job.references.fetch_add(1)
             task = {"ctx": job.ctx.get(), "task": address_of("@task"), "data": job.address}
-            for _ in when(_try_xla(job.api.follow(ffi.Api), "ThreadPool_Schedule", **task)):
+            for _ in when(
+                calls.attempt(job.api.follow(ffi.Api), "ThreadPool_Schedule", **task)
+            ):
                 job.references.fetch_add(-1)
             job.invited.fetch_add(1)
 

@@ -30,7 +30,7 @@ class Signature:
         formula: Of the sums with their bias, and then the extras.
         extras: Whether each is as large as the target or has a value per channel, and
             its element.
-        has_fixed_weights: Whether they are packed once, by a program of their own.
+        has_fixed_weights: Whether they are packed once, ahead of all calls.
     """
 
     source: str = FLOAT

@@ -36,9 +36,9 @@ class Operands:
         source = kernel.input(walk.source_shape, FLOAT if s.words else s.source)
         if s.words and not walk.transposed:
             depth = walk.depth * 4 // itemsize(s.words)
-            weights = kernel.input((*shape[:-2], depth, shape[-1]), s.weights).in_words(-2)
+            weights = kernel.weights((*shape[:-2], depth, shape[-1]), s.weights).in_words(-2)
         else:
-            weights = kernel.input(shape, FLOAT if s.words else s.weights)
+            weights = kernel.weights(shape, FLOAT if s.words else s.weights)
         epilogue = Epilogue.of(kernel, s, walk.target_shape, walk.target_shape[-1])
         source = source if s.words else source.less(epilogue.zero_point)
         return cls(walk, source, weights, epilogue.results[0], epilogue)

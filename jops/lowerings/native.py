@@ -1,6 +1,5 @@
 """Calls the generated kernels."""
 
-import concurrent.futures
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -28,26 +27,10 @@ def refusal(target: Target, dtype: np.dtype, sizes: Sequence[int]) -> str | None
 
 @functools.lru_cache(maxsize=4096)
 def _loaded(write: Callable[..., Program], arguments: Any, _: machine.Machine) -> Any:
-    program = write(*arguments)
-    return program.load(), program.preparation and jax.jit(program.preparation.load())
+    return write(*arguments).load()
 
 
 def run(write: Callable[..., Program], arguments: Any, *arrays: Any) -> list[jax.Array]:
-    """Runs the kernel that `write(*arguments)` gives. Arrays that are None are left out.
-
-    If the kernel has a preparation, its second array must be NumPy's.
-    """
-    kernel, prepare = _loaded(write, arguments, machine.current())
-    prepared = _at_once(prepare, np.float32(0), arrays[1]) if prepare else ()
-    return list(kernel(*(x for x in arrays if x is not None), *prepared))
-
-
-def _at_once(function: Callable[..., Any], *arrays: Any) -> Any:
-    def run() -> Any:
-        return jax.device_get(
-            function(*jax.device_put(arrays, jax.local_devices(backend="cpu")[0]))
-        )
-
-    # A new thread is outside the traces and the meshes of this one.
-    with concurrent.futures.ThreadPoolExecutor(1) as pool:
-        return pool.submit(run).result()
+    """Runs the kernel that `write(*arguments)` gives. Arrays that are None are left out."""
+    kernel = _loaded(write, arguments, machine.current())
+    return list(kernel(*(x for x in arrays if x is not None)))

@@ -39,6 +39,10 @@ class Fixed:
 
     array: np.ndarray
 
+    def __call__(self) -> np.ndarray:
+        """JAX's caches would keep the weights of dead programs, but let go of a callable."""
+        return self.array
+
     def __repr__(self) -> str:
         return f"Fixed({self.array.dtype}{list(self.array.shape)})"
 
@@ -100,7 +104,7 @@ def _lower(
     implementation: str | None,
 ) -> list[jax.Array]:
     problem = Problem(conv_pass, geometry, target, out_dtype, weights is not None)
-    given = named(operands, weights and weights.array, epilogue)
+    given = named(operands, weights and weights(), epilogue)
     return select.run(problem, implementation, epilogue, given)
 
 
@@ -113,7 +117,7 @@ def _steps(
 ) -> list[jax.Array]:
     """What `fused_p` stands for."""
     (a, b, bias, zero, extras), g = (
-        named(operands, weights and weights.array, epilogue),
+        named(operands, weights and weights(), epilogue),
         params["geometry"],
     )
     if g.dtype == np.int8:

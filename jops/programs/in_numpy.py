@@ -18,6 +18,7 @@ _RULES: dict[str, Callable[..., Any]] = {
         dimensions or range(x.ndim)
     ).reshape(new_sizes),
     "broadcast_in_dim": _broadcast,
+    "rev": lambda x, dimensions: np.flip(x, dimensions),
     "add": lambda a, b: a + b,
     "sub": lambda a, b: a - b,
     "mul": lambda a, b, **_: a * b,

@@ -142,14 +142,16 @@ jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 hits = []
 jax.monitoring.register_event_listener(lambda event, **_: hits.append("cache_hits" in event))
 x, w = np.ones((2, 9, 9, 4), "f"), np.ones((3, 3, 4, 20), "f")
-print(jax.jit(lambda x, w: jops.max_pool(jops.conv(x, w), 2).sum())(x, w), any(hits))
+fixed = np.full((1, 1, 20, 256), float(sys.argv[2]), "f")
+step = jax.jit(lambda x, w: jops.conv(jops.max_pool(jops.conv(x, w), 2), fixed).sum())
+print(float(step(x, w)), any(hits))
 """
 
 
 def test_a_warm_compilation_cache_in_a_new_process(tmp_path):
-    outputs = [python(CACHED, tmp_path).stdout.split() for _ in range(2)]
-    total = f"{2 * 3 * 3 * 20 * 36}.0"
-    assert outputs == [[total, "False"], [total, "True"]]
+    outputs = [python(CACHED, tmp_path, weight).stdout.split() for weight in (1, 1, 2)]
+    once, twice = (f"{2 * 3 * 3 * 20 * 36 * 256 * weight}.0" for weight in (1, 2))
+    assert outputs == [[once, "False"], [once, "True"], [twice, "False"]]
 
 
 def test_arrays_past_two_gigabytes():
@@ -175,6 +177,7 @@ def test_arrays_past_two_gigabytes():
 
 MANY_SHAPES = """
 import resource, sys
+from jops.codegen.loading import Code
 from jops.kernels import direct
 from jops.kernels.epilogue import Signature
 from jops.kernels.walk import Walk
@@ -184,7 +187,8 @@ from tests.kernels.cases import geometry_of
 def peak_after(sizes):
     for n in sizes:
         g = geometry_of(2, (n, 20), (Window(3, 1, 1, 1, 1),) * 2, 1, 40, 72)
-        direct.write_across(Walk(g), Signature(has_bias=True)).load()
+        program = direct.write_across(Walk(g), Signature(has_bias=True))
+        Code.of(program.name, program.text).program.result()
     unit = 1 if sys.platform == "darwin" else 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
@@ -277,7 +281,7 @@ def test_every_kernel_compiles_for_other_processors(target, instruction):
     for program in programs:
         assembly = compiler.compiled(program.text, target, assembly=True)
         assert instruction in assembly
-        assert not re.search(r"\t(bl|callq?)\s+(?!.*(jops_run|apart))", assembly)
+        assert not re.search(r"\t(bl|callq?)\s+(?!.*apart)", assembly)
     for text in others:
         assert "ret" in compiler.compiled(text, target, assembly=True)
 
@@ -288,6 +292,7 @@ def test_the_structures_are_those_of_the_header(tmp_path):
     facts = [
         f"XLA_FFI_API_MAJOR == {ffi.VERSION[0]} && XLA_FFI_API_MINOR >= {ffi.VERSION[1]}",
         f"XLA_FFI_Extension_Metadata == {ffi.METADATA_EXTENSION}",
+        f"XLA_FFI_ExecutionStage_INSTANTIATE == {ffi.INSTANTIATE}",
         f"XLA_FFI_Error_Code_INTERNAL == {ffi.ERROR_INTERNAL}",
     ]
     for name, kind in vars(ffi).items():

@@ -27,7 +27,7 @@ from jops.shapes.geometry import ConvPass
 # Cells with fewer differ so much in size that many tiles would get direct sums.
 _FEWEST_TRANSFORMED_CHANNELS = 8
 _MOST_BYTE_TERMS = 2**16
-# Fewer are packed too quickly to repay the compiling of a second kernel.
+# Fewer are packed in each call, at a cost that is lost in the call's own.
 _FEWEST_FIXED_WEIGHTS = 2**12
 _ELEMENTS = (*FLOATS, *BYTES, np.int32)
 
