@@ -111,7 +111,8 @@ class Code:
         identity = hashlib.sha256(self.name.encode())
         if weights is not None:
             # The caller is free to change its array while this one is being packed.
-            weights = weights.flatten().view(np.uint8)
+            flat = weights.flatten() if weights.flags.writeable else weights.ravel()
+            weights = flat.view(np.uint8)
             identity.update(weights.data)
         key = int.from_bytes(identity.digest()[:8], signed=True)
         with _lock:

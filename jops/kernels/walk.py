@@ -50,11 +50,11 @@ class Axis:
     def phases(self) -> int:
         return min(self.spacing, self.targets)
 
-    @property
+    @functools.cached_property
     def positions(self) -> int:
         return ceil_div(self.targets, self.spacing)
 
-    @property
+    @functools.cached_property
     def most_taps(self) -> int:
         return ceil_div(self.window.size, abs(self.tap_step))
 
@@ -63,7 +63,7 @@ class Axis:
         """From one tap of a phase to the next."""
         return -self.window.period if self.transposed else 1
 
-    @property
+    @functools.cached_property
     def cell_step(self) -> int:
         """Between the cells that those two read."""
         return abs(self.tap_step) * self.window.dilation // self.spacing

@@ -48,20 +48,20 @@ class AxisTiling:
     def _common(self) -> int:
         return math.gcd(self.axis.cell_step, self.axis.stride)
 
-    @property
+    @functools.cached_property
     def gap(self) -> int:
         return self.axis.cell_step // self._common if self.points > 1 else 1
 
-    @property
+    @functools.cached_property
     def period(self) -> int:
         return self.axis.stride // self._common if self.points > 1 else 1
 
-    @property
+    @functools.cached_property
     def run(self) -> int:
         """The positions that `gap` interleaved tiles cover."""
         return self.outputs * self.gap
 
-    @property
+    @functools.cached_property
     def folds(self) -> int:
         return self.period * ceil_div(self.axis.most_taps, self.period * self.taps)
 

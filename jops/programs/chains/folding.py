@@ -60,4 +60,6 @@ def _scaled(w: np.ndarray, scale: np.ndarray, conv_pass: ConvPass, groups: int) 
     scale = scale.astype(np.float32)
     if conv_pass is ConvPass.INPUT_GRAD:
         scale = np.repeat(scale.reshape(groups, -1).T, w.shape[-1] // groups, axis=1)
-    return (w * scale).astype(w.dtype, copy=False)
+    scaled = (w * scale).astype(w.dtype, copy=False)
+    scaled.flags.writeable = False  # Packing then needs no copy.
+    return scaled
