@@ -33,6 +33,10 @@ class Machine:
     def is_x86(self) -> bool:
         return self.triple.startswith("x86")
 
+    @property
+    def is_linux(self) -> bool:
+        return "linux" in self.triple
+
 
 _chosen: contextvars.ContextVar[Machine | None] = contextvars.ContextVar(
     "machine", default=None

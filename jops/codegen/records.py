@@ -68,8 +68,16 @@ class Record:
         return Value(writing().fresh(load), INDEX)
 
     def fetch_add(self, amount: Index) -> Value:
-        add = f"atomicrmw add ptr {pointer(self.address)}, {as_value(amount)} acq_rel"
-        return Value(writing().fresh(add), INDEX)
+        return self._fetch("add", amount)
+
+    def fetch_or(self, bits: Index) -> Value:
+        return self._fetch("or", bits)
+
+    def _fetch(self, operation: str, operand: Index) -> Value:
+        change = (
+            f"atomicrmw {operation} ptr {pointer(self.address)}, {as_value(operand)} acq_rel"
+        )
+        return Value(writing().fresh(change), INDEX)
 
 
 def prefetch(address: Value, level: int = 1) -> None:

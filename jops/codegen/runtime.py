@@ -11,7 +11,7 @@ from collections.abc import Callable
 from ctypes import c_int64
 from typing import Any
 
-from jops.codegen import calls, ffi, instances
+from jops.codegen import calls, cores, ffi, instances
 from jops.codegen.control import Variable, loop, when, while_
 from jops.codegen.function import Module
 from jops.codegen.instances import MOST_OPERANDS, SHARED, Addresses, Program
@@ -25,6 +25,7 @@ _Job = ffi.structure(
     "Job",
     **dict.fromkeys(("program", "api", "ctx", "scratch", "helpers"), c_int64),
     buffers=Addresses,
+    cores=cores.Cores,
     **dict.fromkeys(("references", "arrivals", "invitations", "invited"), c_int64),
     padding=c_int64 * 16,
     finished=_Counter,
@@ -38,7 +39,7 @@ _SPINS_BEFORE_YIELDING = 2000
 
 def write(machine: Machine) -> Module:
     module = Module()
-    instances.write(module, "linux" in machine.triple)
+    instances.write(module, machine.is_linux)
     with module.function("task", "void", [INDEX]):
         job = Record(_Job, Value("%p0", INDEX))
         _work(job, machine)
@@ -68,7 +69,7 @@ def _run(frame: Record, machine: Machine) -> None:
     job.scratch.set(_read_buffers(frame, job.buffers) + program.shared_bytes.get())
     instances.find_memory(instance, program, job.buffers)
     # XLA maps a step's memory anew in each call.
-    for i in loop(frame.rets.size.get() if "linux" in machine.triple else 0):
+    for i in loop(frame.rets.size.get() if machine.is_linux else 0):
         size = program.sizes.follow(Addresses)[i].get()
         instances.ask_for_huge_pages(job.buffers[MOST_OPERANDS + i].get(), size)
 
@@ -113,10 +114,12 @@ def _invite(job: Record) -> None:
 
 def _work(job: Record, machine: Machine) -> Value:
     """Runs items until none is left to claim, and gives the count of all items."""
+    if machine.is_linux:
+        cores.take_one(job.cores)
     _invite(job)
     program, worker = job.program.follow(Program), job.arrivals.fetch_add(1)
     scratch = job.scratch.get() + worker * program.scratch_bytes.get()
-    shares, home, earlier = program.workers.get(), _home(worker), Variable(0)
+    shares, home, earlier = program.workers.get(), _home(worker, machine), Variable(0)
     for number in loop(program.count.get()):
         _wait(lambda: job.finished.count.acquire() < earlier.value, machine)
         phase, ran = program.phases[number], Variable(0)
@@ -141,11 +144,11 @@ def _is_below(counter: Record, limit: Value) -> Callable[[], Value]:
     return lambda: counter.acquire() < limit
 
 
-def _home(worker: Value) -> Value:
+def _home(worker: Value, machine: Machine) -> Value:
     """A core that starts on the same share in every kernel finds its data in its own cache."""
-    if sys.platform != "linux":
+    if not machine.is_linux:
         return worker
-    core = Value(call(INT32, "sched_getcpu"), INT32).astype(INDEX)
+    core = cores.current()
     return select(core < 0, worker, core)
 
 

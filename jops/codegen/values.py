@@ -101,8 +101,8 @@ class Value:
     def __rshift__(self, other: int) -> "Value":
         return self._binary("ashr", "", other) if other else self
 
-    def __lshift__(self, other: int) -> "Value":
-        return self._binary("shl", "", other) if other else self
+    def __lshift__(self, other: Any) -> "Value":
+        return self if _is(other, 0) else self._binary("shl", "", other)
 
     def __and__(self, other: Any) -> Any:
         if isinstance(other, bool):

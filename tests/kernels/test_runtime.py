@@ -101,6 +101,23 @@ def test_more_threads_than_cores():
     python(MANY_THREADS)
 
 
+CROWDED = """
+import dataclasses, os, time, jax, numpy as np, jops
+jax.config.update("jax_num_cpu_devices", 8)
+from jops.codegen import machine
+x, w = np.ones((16, 24, 24, 32), "f"), np.ones((3, 3, 32, 32), "f")
+with machine.writing_for(dataclasses.replace(machine.host(), workers=8)):
+    assert all((np.asarray(jops.conv(x, w)) == 9 * 32).all() for _ in range(300))
+time.sleep(0.2)
+print({len(os.sched_getaffinity(int(each))) for each in os.listdir("/proc/self/task")})
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Threads change cores only on Linux.")
+def test_threads_that_change_cores_may_still_run_on_all():
+    assert python(CROWDED).stdout.strip() == str({len(os.sched_getaffinity(0))})
+
+
 FRAGMENTED = """
 import ctypes, mmap, numpy as np, jops
 from jops.kernels import direct
