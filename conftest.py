@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import zlib
 
 import jax
 import jax.numpy as jnp
@@ -40,6 +41,23 @@ def _imports(module):
 collect_ignore = [
     f"jops/{name}.py" for name in ("nnx", "linen") if not _imports(f"flax.{name}")
 ]
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--one-in",
+        type=int,
+        default=1,
+        help="Run the first case of each test, and a fixed sample of one in so many others.",
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    firsts = {item.nodeid.partition("[")[0]: item for item in reversed(items)}.values()
+    kept, step = set(firsts), config.getoption("one_in")
+    kept.update(item for item in items if zlib.crc32(item.nodeid.encode()) % step == 0)
+    config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+    items[:] = [item for item in items if item in kept]
 
 
 @pytest.fixture(autouse=True)

@@ -43,9 +43,12 @@ TYPE_ID, FIND = "jops_type_id", "jops_find"
 """What Python supplies: XLA's number for an instance's type, and `key -> instance or zero`."""
 
 _HUGE_PAGE, _MADV_HUGEPAGE = 2**21, 14
+_GONE = "The lowering that held this jops kernel's weights is gone. Lower it again."
+_FAILURE = "A jops kernel could not be compiled, or its weights did not fit in memory."
 
 
 def write(module: Module, is_linux: bool) -> None:
+    """`create()`, `start(instance, program, weights or 0)`, `release(instance)`, a handler."""
     module.define(f"@{TYPE_ID} = external global i64\ndeclare i64 @{FIND}(i64)")
     first, second, third = (f"%p{i}" for i in range(3))
     with module.function("jops_create", INDEX, [], exported=True):
@@ -135,17 +138,13 @@ def _instantiate(frame: Record) -> None:
     key = frame.attrs.attrs.follow(c_void_p).follow(ffi.Scalar).value.follow(c_int64).get()
     instance = Record(_Instance, call_address(address_of(f"@{FIND}"), key))
     for _ in when(instance.address.equals(0)):
-        calls.fail(
-            api, "The lowering that held this jops kernel's weights is gone. Lower it again."
-        )
+        calls.fail(api, _GONE)
     calls.require(api, "State_Set", **_state(frame), state=instance.address)
     instance.references.fetch_add(1)
     with while_(lambda: instance.program.acquire().equals(0)):
         call(INT32, *(("Sleep", "i32 1") if sys.platform == "win32" else ("usleep", "i32 200")))
     for _ in when(instance.program.get().equals(FAILED)):
-        calls.fail(
-            api, "A jops kernel could not be compiled, or its weights did not fit in memory."
-        )
+        calls.fail(api, _FAILURE)
 
 
 def of_call(frame: Record) -> tuple[Record, Record]:

@@ -18,6 +18,7 @@ from jops.codegen.values import FLOAT, INDEX, Index, Value
 from jops.codegen.views import CHECK, View
 
 _SCRATCH = None
+"""It is a parameter of each phase, where other memory has a number among the buffers."""
 # About as long as it takes to wake a thread. One of XLA's is still awake from the last kernel.
 _CYCLES_PER_WORKER, _CYCLES_FOR_TWO = 60_000, 12_000
 

@@ -33,16 +33,17 @@ _addresses: dict[int, int] = {}
 
 @functools.cache
 def _runtime() -> dict[str, Any]:
+    """The functions of `runtime` and `instances`, by their names."""
     type_id = compiler.kept(c_int64())
     # A callback with Python code in it would raise a pending KeyboardInterrupt into XLA.
     find = compiler.kept(ctypes.CFUNCTYPE(ctypes.c_void_p, c_int64)(_addresses.get))
     imports = {instances.TYPE_ID: ctypes.addressof(type_id), instances.FIND: _address_of(find)}
-    counts = {"create": 0, "start": 3, "release": 1, "instantiate": 1, "execute": 1}
-    text, names = str(runtime.write(machine.host())), [f"jops_{name}" for name in counts]
+    arities = {"create": 0, "start": 3, "release": 1, "instantiate": 1, "execute": 1}
+    text, names = str(runtime.write(machine.host())), [f"jops_{name}" for name in arities]
     addresses = compiler.load(text, machine.host(), names, imports)
     functions = {
         name: ctypes.CFUNCTYPE(c_int64, *[c_int64] * count)(address)
-        for (name, count), address in zip(counts.items(), addresses, strict=True)
+        for (name, count), address in zip(arities.items(), addresses, strict=True)
     }
     info = ffi.TypeInfo(ctypes.sizeof(ffi.TypeInfo), None, _address_of(functions["release"]))
     parts: Any = {"type_id": type_id, "type_info": compiler.kept(info)}
@@ -84,9 +85,8 @@ class Code:
     def __init__(self, name: str, text: str, target: machine.Machine) -> None:
         self.name = name
         self.program: Future[int] = Future()
-        handlers: Any = {
-            s: jax.ffi.pycapsule(_runtime()[s]) for s in ("instantiate", "execute")
-        }
+        stages = ("instantiate", "execute")
+        handlers: Any = {stage: jax.ffi.pycapsule(_runtime()[stage]) for stage in stages}
         jax.ffi.register_ffi_target(name, handlers, platform="cpu")
         _waiting[target].append((text, self.program))
         _in_background(_compile_waiting, target)
@@ -116,9 +116,8 @@ class Code:
             identity.update(weights.data)
         key = int.from_bytes(identity.digest()[:8], signed=True)
         with _lock:
-            return _instances.get(key) or _instances.setdefault(
-                key, Instance(key, self, weights)
-            )
+            instance = _instances[key] = _instances.get(key) or Instance(key, self, weights)
+        return instance
 
 
 class Instance:
@@ -132,13 +131,11 @@ class Instance:
             _addresses[key] = self._address
 
     def _start(self, code: Code, weights: np.ndarray | None) -> None:
-        program = instances.FAILED
+        program, address = instances.FAILED, 0 if weights is None else weights.ctypes.data
         try:
             program = code.program.result()
         finally:
-            _runtime()["start"](
-                self._address, program, 0 if weights is None else weights.ctypes.data
-            )
+            _runtime()["start"](self._address, program, address)
 
     def kept_by(self, x: jax.Array) -> jax.Array:
         """`x`, in a program that keeps this object until it has been compiled."""

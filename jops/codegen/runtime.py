@@ -1,4 +1,4 @@
-"""What runs every kernel: XLA's calling convention, and the sharing of items among threads.
+"""What runs every kernel, and shares its items among threads.
 
 A kernel is a list of phases, and a phase is a count of independent items. The threads are
 XLA's own, and a task given to them may start late or never. So the caller works too, and a
@@ -105,9 +105,8 @@ def _invite(job: Record) -> None:
         for _ in when(job.invitations.fetch_add(1) < job.helpers.get()):
             job.references.fetch_add(1)
             task = {"ctx": job.ctx.get(), "task": address_of("@task"), "data": job.address}
-            for _ in when(
-                calls.attempt(job.api.follow(ffi.Api), "ThreadPool_Schedule", **task)
-            ):
+            has_failed = calls.attempt(job.api.follow(ffi.Api), "ThreadPool_Schedule", **task)
+            for _ in when(has_failed):
                 job.references.fetch_add(-1)
             job.invited.fetch_add(1)
 
