@@ -3,7 +3,7 @@
 import functools
 import struct
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -173,7 +173,7 @@ class Value:
         )
 
 
-Index: TypeAlias = Any
+type Index = Any
 """An `int`, or a scalar `Value` if it is known only when the kernel runs."""
 
 

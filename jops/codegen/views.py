@@ -5,7 +5,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 from jops.codegen import machine, storage
 from jops.codegen.control import Variable, grid
@@ -28,7 +28,7 @@ from jops.codegen.values import (
     splat,
 )
 
-Stride: TypeAlias = int | Callable[[Index], Index]
+type Stride = int | Callable[[Index], Index]
 """The elements from one index to the next, or a function from an index to its offset."""
 
 CHECK = "checked_address"

@@ -17,7 +17,7 @@ Examples:
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, ParamSpec
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -32,8 +32,6 @@ from jops.ops.quantized_conv import quantized_conv
 from jops.shapes.arguments import PerAxis, choice, flag, frozen, real
 from jops.shapes.errors import ShapeError
 from jops.shapes.layout import default_spatial
-
-P = ParamSpec("P")
 
 _INT8, _UINT8 = np.dtype(np.int8), np.dtype(np.uint8)
 _LEGACY_NAMES = {
@@ -65,7 +63,7 @@ _ACTIVATIONS: dict[str, Callable[[jax.Array, float, float], jax.Array]] = {
 }
 
 
-def _with_legacy_names(function: Callable[P, jax.Array]) -> Callable[P, jax.Array]:
+def _with_legacy_names[**P](function: Callable[P, jax.Array]) -> Callable[P, jax.Array]:
     @functools.wraps(function)
     def renamed(*args: Any, **attributes: Any) -> jax.Array:
         current: dict[str, Any] = {}

@@ -5,7 +5,7 @@ A `layer` is an NNX or a Linen module, whose attributes have the same names.
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -39,7 +39,6 @@ from jops.shapes.padding import (
 from jops.shapes.sizes import ceil_div
 from jops.shapes.window import Window
 
-R = TypeVar("R")
 Chunk = tuple[jax.Array, jax.Array]
 """A piece of a stream's result, and the next state."""
 
@@ -53,7 +52,7 @@ _LAYER_NAMES: dict[str, Any] = {
 _REPEATING = {"CIRCULAR": "circular", "REFLECT": "reflect"}
 
 
-def in_layer_terms(function: Callable[..., R]) -> Callable[..., R]:
+def in_layer_terms[R](function: Callable[..., R]) -> Callable[..., R]:
     """Errors of a function of a layer name the layer's own arguments."""
 
     @functools.wraps(function)

@@ -11,7 +11,7 @@ JAX values inside loops or along long axes.
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +23,7 @@ from jops.lowerings.edges import with_spare_cell
 from jops.shapes.sizes import are_static
 from jops.shapes.window import Bins, PoolAxis, Window
 
-Index: TypeAlias = Any
+type Index = Any
 
 _LONGEST_CONSTANT = 4096
 

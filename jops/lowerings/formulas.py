@@ -14,7 +14,7 @@ from jax.extend.core import Literal
 from jops.lowerings.arithmetic import exact_quotient
 from jops.shapes.formula import OPS, Formula, Operand, Tape
 
-FLOATS = tuple(map(np.dtype, (np.float32, jnp.bfloat16, np.float16)))
+FLOATS = (np.dtype(np.float32), np.dtype(jnp.bfloat16), np.dtype(np.float16))
 BYTES = (np.dtype(np.int8), np.dtype(np.uint8))
 
 _RULES: dict[str, Callable[..., Any]] = {
@@ -79,7 +79,7 @@ def of_activation(name: str) -> Formula | None:
         return tape.formula(tape(name, 0))
     with jax.numpy_dtype_promotion("standard"):
         traced = jax.make_jaxpr(getattr(jax.nn, name))(np.float32(0))
-    results = _copy(tape, traced.jaxpr, [0])
+    results = _copy(tape, traced, [0])
     return None if results is None else tape.formula(*results)
 
 
@@ -94,9 +94,9 @@ def _copy(tape: Tape, jaxpr: Any, inputs: Sequence[Operand]) -> list[Operand] | 
     for eqn in jaxpr.eqns:
         name, operands, results = eqn.primitive.name, read(eqn.invars), None
         if name == "jit":
-            results = _copy(tape, eqn.params["jaxpr"].jaxpr, operands)
+            results = _copy(tape, eqn.params["jaxpr"], operands)
         elif name == "custom_jvp_call":
-            if op := name_of_custom(eqn.params["call_jaxpr"].jaxpr.debug_info):
+            if op := name_of_custom(eqn.params["call_jaxpr"].debug_info):
                 results = [tape(op, *operands)]
         elif step := of_primitive(name, eqn.params, len(operands)):
             results = [tape.apply(step, *operands)]

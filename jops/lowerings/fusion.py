@@ -3,7 +3,6 @@
 from collections.abc import Callable
 
 import jax
-from jax.extend.core import Jaxpr
 
 from jops.lowerings.target import Target
 
@@ -22,7 +21,6 @@ def unfused(stage: Callable[[], jax.Array]) -> jax.Array:
     from jax.experimental.xla_metadata import set_xla_metadata
 
     traced = jax.make_jaxpr(stage)()
-    program = traced if isinstance(traced, Jaxpr) else traced.jaxpr
     (result,) = traced.out_avals
 
     # At the boundary, XLA may move an axis of size 1 in memory, and copy the array.
@@ -33,7 +31,7 @@ def unfused(stage: Callable[[], jax.Array]) -> jax.Array:
             next(given).reshape(x.shape) if isinstance(x, jax.Array) else x
             for x in traced.consts
         ]
-        return _squeezed(jax.core.eval_jaxpr(program, arrays)[0])
+        return _squeezed(jax.core.eval_jaxpr(traced, arrays)[0])
 
     inputs = [_squeezed(x) for x in traced.consts if isinstance(x, jax.Array)]
     return set_xla_metadata(run(*inputs), inlineable="false").reshape(result.shape)

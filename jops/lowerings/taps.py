@@ -4,7 +4,6 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -20,8 +19,8 @@ _UNROLLED_IN_LOOP = 16
 # Nested loops add up a long window as a tree, which keeps rounding errors small.
 _LONGEST_LOOP = 128
 
-Term: TypeAlias = Callable[[Sequence[Index]], jax.Array]
-Combine: TypeAlias = Callable[[jax.Array, jax.Array], jax.Array]
+type Term = Callable[[Sequence[Index]], jax.Array]
+type Combine = Callable[[jax.Array, jax.Array], jax.Array]
 
 
 def combined(terms: Iterable[jax.Array], combine: Combine = lax.add) -> jax.Array:

@@ -1,13 +1,13 @@
 """The activations that an op takes by name."""
 
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 
 from jops.shapes.arguments import choice
 
-Activation: TypeAlias = str | Callable[[jax.Array], jax.Array] | None
+type Activation = str | Callable[[jax.Array], jax.Array] | None
 
 _NAMES = (
     *("identity", "relu", "relu6", "leaky_relu", "elu", "selu", "gelu", "silu", "swish"),

@@ -1,7 +1,7 @@
 """Pools that are given the size of their result."""
 
 from collections.abc import Sequence
-from typing import Literal, SupportsIndex, TypeAlias, overload
+from typing import Literal, SupportsIndex, overload
 
 import jax
 from jax.typing import ArrayLike
@@ -10,7 +10,7 @@ from jops.ops import pool_plan
 from jops.ops.pool import run_pool
 from jops.shapes.arguments import PerAxis
 
-OutputSize: TypeAlias = PerAxis | Sequence[SupportsIndex | None]
+type OutputSize = PerAxis | Sequence[SupportsIndex | None]
 
 
 def global_avg_pool(

@@ -1,7 +1,6 @@
 """Moves arrays between their layouts and the canonical order."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import TypeAlias
 
 import jax
 
@@ -10,7 +9,7 @@ from jops.ops.sharding import Cuts, Sources
 from jops.primitives.reorder import inverse, reorder
 from jops.shapes.layout import Frame, Layout, Shape
 
-Transpose: TypeAlias = Callable[[jax.Array, Shape], jax.Array]
+type Transpose = Callable[[jax.Array, Shape], jax.Array]
 
 
 def transpose_for(implementation: str | None) -> Transpose:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 from jax import lax
@@ -11,12 +11,12 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jops.shapes.errors import ShapeError
 from jops.shapes.sizes import are_static
 
-OutSharding: TypeAlias = NamedSharding | PartitionSpec | None
-Sources: TypeAlias = tuple[tuple[int, int] | None, ...]
+type OutSharding = NamedSharding | PartitionSpec | None
+type Sources = tuple[tuple[int, int] | None, ...]
 """For each axis of a result, an `(operand, axis)` that lends it its sharding."""
 
 
-Cuts: TypeAlias = Mapping[int, Mapping[int, int]]
+type Cuts = Mapping[int, Mapping[int, int]]
 """The axes of a result along which a piece needs only a piece of the operands.
 
 Each has the matching axis of the operands that are cut, by their numbers.
@@ -24,7 +24,7 @@ Each has the matching axis of the operands that are cut, by their numbers.
 
 
 def check(out_sharding: Any, rank: int) -> None:
-    if not isinstance(out_sharding, OutSharding):
+    if not isinstance(out_sharding, NamedSharding | PartitionSpec | None):
         raise TypeError(
             "`out_sharding` must be a PartitionSpec or a NamedSharding, but got "
             f"{out_sharding!r}."

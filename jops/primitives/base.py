@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Iterator
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import numpy as np
@@ -19,7 +19,7 @@ from jops.primitives.assertions import with_room_for_windows
 from jops.shapes.layout import Shape
 from jops.shapes.sizes import are_static
 
-Result: TypeAlias = tuple[Shape, np.dtype]
+type Result = tuple[Shape, np.dtype]
 
 _PLATFORMS = (None, "cpu", "tpu")
 

@@ -11,7 +11,6 @@ from jax.extend.core import Jaxpr
 
 from jops.programs import subclasses
 from jops.programs.interception import unfused
-from jops.programs.jaxprs import opened
 
 LAYER = "jops_layer:"
 """Starts the scope that holds an NNX module's path."""
@@ -76,7 +75,7 @@ def trace(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any])
         return _leaves(function(*positional, **named), jax.core.Tracer)
 
     with unfused(True):
-        return opened(jax.make_jaxpr(run)(*_leaves(parts, jax.ShapeDtypeStruct)))
+        return jax.make_jaxpr(run)(*_leaves(parts, jax.ShapeDtypeStruct))
 
 
 class _Place:

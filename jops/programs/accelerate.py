@@ -2,17 +2,15 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 
 from jops.programs import modules
 from jops.programs.interception import intercepted
 
-Model = TypeVar("Model")
 
-
-def accelerate(fn: Model) -> Model:
+def accelerate[Model](fn: Model) -> Model:
     """`fn`, with its stock convolutions and pools replaced by jops's.
 
     A module of Flax NNX, Flax Linen, Equinox or Keras gives an instance of its class that

@@ -8,11 +8,11 @@ from typing import Any
 
 import jax
 from jax.extend import source_info_util
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
 from jops.programs.in_numpy import in_numpy
 from jops.programs.interception import intercepted, mark_as_shared, unfused
-from jops.programs.jaxprs import is_variable, live, opened
+from jops.programs.jaxprs import is_variable, live
 from jops.shapes.sizes import are_static
 
 Override = Callable[[JaxprEqn, list[Any]], list[Any] | None]
@@ -24,37 +24,30 @@ _MOST_GROWN = 2**14
 
 @dataclasses.dataclass(frozen=True)
 class Program:
-    closed: Any
+    jaxpr: Jaxpr
     structure: Any
     """Of the function's result."""
 
     @classmethod
     def of(cls, function: Callable[..., Any], arrays: Sequence[Any]) -> "Program":
         with unfused(True):
-            closed, shapes = jax.make_jaxpr(function, return_shape=True)(*arrays)
-        return cls(closed, jax.tree.structure(shapes))
+            jaxpr, shapes = jax.make_jaxpr(function, return_shape=True)(*arrays)
+        return cls(jaxpr, jax.tree.structure(shapes))
 
     def run(self, arrays: Sequence[Any], override: Override | None = None) -> Any:
         """Under `accelerate`, with known scales folded into known weights."""
         run = intercepted(_evaluate, changes_weights=True)
-        return self.structure.unflatten(run(self.closed, list(arrays), override))
+        return self.structure.unflatten(run(self.jaxpr, list(arrays), override))
 
     def folded(self, arrays: Sequence[Any]) -> "Program":
         """What `run` makes of it."""
         return dataclasses.replace(
-            self, closed=jax.make_jaxpr(lambda *xs: self.run(xs))(*arrays)
+            self, jaxpr=jax.make_jaxpr(lambda *xs: self.run(xs))(*arrays)
         )
 
 
-def _evaluate(closed: Any, arrays: Sequence[Any], override: Override | None) -> list[Any]:
-    jaxpr = opened(closed)
-    values = dict(
-        zip(
-            (*jaxpr.constvars, *jaxpr.invars),
-            (*getattr(closed, "consts", ()), *arrays),
-            strict=True,
-        )
-    )
+def _evaluate(jaxpr: Jaxpr, arrays: Sequence[Any], override: Override | None) -> list[Any]:
+    values = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*jaxpr.consts, *arrays), strict=True))
     eqns = live(jaxpr)
     readers = (set(filter(is_variable, eqn.invars)) for eqn in eqns)
     counts = collections.Counter(v for each in readers for v in each)

@@ -4,7 +4,7 @@ import enum
 import math
 from collections.abc import Iterable, Sequence
 from fractions import Fraction
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from jax.extend.core import JaxprEqn
 
@@ -26,8 +26,8 @@ class Mark(enum.Enum):
     UNKNOWN = "an op that is no window has moved or mixed its cells"
 
 
-AxisField: TypeAlias = Extent | Mark
-Field: TypeAlias = tuple[AxisField, ...]
+type AxisField = Extent | Mark
+type Field = tuple[AxisField, ...]
 
 _MOVE_ANY_AXIS = ("gather", "scatter", "dynamic_update_slice", "fft")
 

@@ -10,12 +10,11 @@ import operator
 import os
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import jax
 from jax.extend import linear_util
 from jax.extend.core import (
-    ClosedJaxpr,
     Jaxpr,
     Primitive,
     jaxprs_in_params,
@@ -29,10 +28,7 @@ from jops.primitives.base import is_staged
 from jops.primitives.sampling import resample_p
 from jops.programs import stock, subclasses
 from jops.programs.chains import ROOTS, Recorder
-from jops.programs.jaxprs import HIGH_LEVEL, is_jops_call, opened
-
-P = ParamSpec("P")
-R = TypeVar("R")
+from jops.programs.jaxprs import HIGH_LEVEL, is_jops_call
 
 SCOPE = "jops_accelerate"
 CALLS = ("jit", "closed_call", "eval_jaxpr", "checkpoint", "remat2", "cond")
@@ -51,7 +47,7 @@ unfused = jax.make_user_context(False)
 """While it is set, each op stays a call of its own, as `summary` reads them."""
 
 
-def intercepted(fn: Callable[P, R], changes_weights: bool = False) -> Callable[P, R]:
+def intercepted[**P, R](fn: Callable[P, R], changes_weights: bool = False) -> Callable[P, R]:
     """With `changes_weights`, known scales of channels are folded into known weights."""
 
     def run(*args: P.args, **kwargs: P.kwargs) -> R:
@@ -149,9 +145,7 @@ class _Interceptor(jax.core.Trace):
             return self._replace(primitive, args, params, pad)
         if self.recorder and primitive.name == "jit" and self._looks_inside(args, params):
             with set_current_trace(self):
-                return jax.core.eval_jaxpr(
-                    opened(params["jaxpr"]), params["jaxpr"].consts, *args
-                )
+                return jax.core.eval_jaxpr(params["jaxpr"], params["jaxpr"].consts, *args)
         if primitive.name == HIGH_LEVEL:
             rules = params["_prim"]
             params = {"_prim": subclasses.viewed_as(rules, _intercepted_rules(rules.__class__))}
@@ -186,7 +180,7 @@ class _Interceptor(jax.core.Trace):
 
     def _looks_inside(self, args: Sequence[Any], params: Mapping[str, Any]) -> bool:
         """Whether a jitted function is jops's or JAX's, and may start or continue a chain."""
-        jaxpr = opened(params["jaxpr"])
+        jaxpr = params["jaxpr"]
         if params["name"].startswith(PREFIX):
             return any(eqn.primitive in (*ROOTS, resample_p) for eqn in jaxpr.eqns)
         is_own = (jaxpr.debug_info.func_filename or "").startswith(jax.__path__[0] + os.sep)
@@ -257,13 +251,9 @@ _REWRITTEN: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 def _rewritten(param: Any) -> Any:
     if type(param) is tuple:
         return tuple(map(_rewritten, param))
-    if not isinstance(param, Jaxpr | ClosedJaxpr):
+    if not isinstance(param, Jaxpr):
         return param
     if unfused.value not in _REWRITTEN.setdefault(param, {}):
-        jaxpr = opened(param)
-        run = functools.partial(jax.core.eval_jaxpr, jaxpr, getattr(param, "consts", ()))
-        closed = jax.make_jaxpr(intercepted(run))(*(each.aval for each in jaxpr.invars))
-        _REWRITTEN[param][unfused.value] = (
-            closed if isinstance(param, ClosedJaxpr) else opened(closed)
-        )
+        run = functools.partial(jax.core.eval_jaxpr, param, param.consts)
+        _REWRITTEN[param][unfused.value] = jax.make_jaxpr(intercepted(run))(*param.in_avals)
     return _REWRITTEN[param][unfused.value]

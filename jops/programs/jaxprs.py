@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Primitive, Var, jaxprs_in_params
+from jax.extend.core import Jaxpr, JaxprEqn, Primitive, Var, jaxprs_in_params
 
 from jops.ops.dispatch import PREFIX
 from jops.shapes.layout import Shape
@@ -17,18 +17,13 @@ def is_jops_call(primitive: Primitive, params: Mapping[str, Any]) -> bool:
     return primitive.name == "jit" and params["name"].startswith(PREFIX)
 
 
-def opened(program: Jaxpr | ClosedJaxpr) -> Jaxpr:
-    """From jax 0.11 on, the two classes are one."""
-    return program if isinstance(program, Jaxpr) else program.jaxpr
-
-
 def inner_programs(eqn: JaxprEqn) -> Iterator[Jaxpr]:
     if eqn.primitive.name != HIGH_LEVEL:
         yield from jaxprs_in_params(eqn.params)
         return
     rules = eqn.params["_prim"]
     expanded = jax.make_jaxpr(lambda *args: rules.expand(*rules.in_tree.unflatten(args)))
-    yield opened(expanded(*(each.aval for each in eqn.invars)))
+    yield expanded(*(each.aval for each in eqn.invars))
 
 
 def shape_of(variable: Any) -> Shape:

@@ -3,9 +3,8 @@
 import functools
 import inspect
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import Any
 
-T = TypeVar("T")
 Around = Callable[[str, Callable[..., Any]], Callable[..., Any]]
 """Takes a method's name and the bound method, and gives what is called in its place."""
 
@@ -44,7 +43,7 @@ def subclass(cls: type, methods: Iterable[str], around: Around, **attributes: An
     return derived
 
 
-def viewed_as(instance: T, cls: type) -> T:
+def viewed_as[T](instance: T, cls: type) -> T:
     """An instance of `cls` that shares all attributes with `instance`."""
     view: Any = object.__new__(cls)
     object.__setattr__(view, "__dict__", vars(instance))

@@ -2,7 +2,7 @@
 
 import numbers
 from collections.abc import Collection, Sequence
-from typing import Any, SupportsIndex, TypeAlias
+from typing import Any, SupportsIndex
 
 import jax
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from jops.shapes.errors import ShapeError
 from jops.shapes.sizes import MAX_INDEX, are_static
 
-PerAxis: TypeAlias = SupportsIndex | Sequence[SupportsIndex] | np.ndarray | jax.Array
+type PerAxis = SupportsIndex | Sequence[SupportsIndex] | np.ndarray | jax.Array
 
 
 def frozen(value: Any, name: str) -> Any:

@@ -5,9 +5,9 @@ A formula knows nothing of shapes. Its values are numbered: the inputs, and then
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
-Operand: TypeAlias = int | float
+type Operand = int | float
 """The number of a value, or a float that stands for itself."""
 
 COMPARISONS = ("gt", "ge", "lt", "le", "eq", "ne")

@@ -4,11 +4,11 @@ import dataclasses
 import math
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from jops.shapes.errors import ShapeError
 
-Shape: TypeAlias = tuple[int, ...]
+type Shape = tuple[int, ...]
 
 MAX_SPATIAL_RANK = 8
 _DEFAULT_SPATIAL = "QRSTUDHW"

@@ -1,7 +1,7 @@
 """Every spelling of `padding`."""
 
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 from jax.core import max_dim
 
@@ -10,7 +10,7 @@ from jops.shapes.errors import ShapeError
 from jops.shapes.sizes import ceil_div
 from jops.shapes.window import Window
 
-Padding: TypeAlias = str | PerAxis | Sequence[PerAxis]
+type Padding = str | PerAxis | Sequence[PerAxis]
 
 _NAMES = ("VALID", "SAME", "SAME_LOWER", "CAUSAL")
 

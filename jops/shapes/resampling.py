@@ -4,7 +4,7 @@ import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,7 +13,7 @@ from jax.core import max_dim
 from jops.shapes.sizes import are_static, ceil_div
 from jops.shapes.window import Window
 
-Table: TypeAlias = tuple[Any, Any]
+type Table = tuple[Any, Any]
 """`(outputs, taps)` cells, with -1 for none, and their weights or None for ones.
 
 They are NumPy's arrays, unless a size is symbolic.
@@ -197,7 +197,7 @@ class Joint:
         ), None
 
 
-Resampling: TypeAlias = Interpolation | Unfolding | Joint
+type Resampling = Interpolation | Unfolding | Joint
 
 
 def adjoint(table: Table, size: int) -> Table | None:

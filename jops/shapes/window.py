@@ -3,7 +3,6 @@
 import dataclasses
 import enum
 import math
-from typing import TypeAlias
 
 from jax.core import max_dim, min_dim
 
@@ -115,7 +114,7 @@ class Bins:
         return min_dim(ceil_div(self.count, max_dim(n, 1)) + 1, self.count)
 
 
-PoolAxis: TypeAlias = Window | Bins
+type PoolAxis = Window | Bins
 
 
 def adaptive_axis(n: int, count: int) -> PoolAxis:

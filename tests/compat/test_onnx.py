@@ -62,9 +62,7 @@ def is_in_scope(case):
     graph = case.model.graph
     kinds = {each.type.tensor_type.elem_type for each in (*graph.input, *graph.output)}
     is_narrow = max(kinds) > onnx.TensorProto.BFLOAT16 and "Linear" not in graph.node[0].op_type
-    # XLA's oldest supported release has no 6-bit floats.
-    is_missing = "float6_" in case.name and jax.__version_info__ < (0, 11)
-    is_missing |= "scatternd_mean" in case.name  # jops refuses that reduction.
+    is_missing = "scatternd_mean" in case.name  # jops refuses that reduction.
     is_random = "training_dropout" in case.name and "zero_ratio" not in case.name
     return not (kinds & {0, onnx.TensorProto.STRING} or is_narrow or is_missing or is_random)
 

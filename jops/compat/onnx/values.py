@@ -3,7 +3,7 @@
 Sizes are known, so arithmetic on them stays in NumPy. Symbolic ones are its objects.
 """
 
-from typing import Annotated, Any, TypeAlias
+from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +12,9 @@ import numpy as np
 from jops.shapes.dtypes import is_inexact, sum_dtype
 from jops.shapes.errors import ShapeError
 
-Known: TypeAlias = Annotated[Any, "known"]
+Known = Annotated[Any, "known"]
 """An input that sets a shape or an option. An operator gets Python's numbers and tuples."""
-Fixed: TypeAlias = Annotated[Any, "fixed"]
+Fixed = Annotated[Any, "fixed"]
 """An input that may be traced, but is no weight to train."""
 
 # By the numbers of `TensorProto.DataType`.

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import numpy as np
@@ -58,7 +58,7 @@ class Problem:
         )
 
 
-Algorithm: TypeAlias = Callable[[jax.Array, jax.Array, Problem], jax.Array]
+type Algorithm = Callable[[jax.Array, jax.Array, Problem], jax.Array]
 
 
 def by_forward(forward: Algorithm, dy: jax.Array, w: jax.Array, problem: Problem) -> jax.Array:

@@ -20,7 +20,7 @@ def as_bytes(values: jax.Array, zero_point: Any, dtype: Any) -> tuple[jax.Array,
     return flipped, jnp.int32(shift) if zero is None else zero + shift
 
 
-def sums_of_taps(w: Any) -> jax.Array:
+def sums_of_taps(w: Any) -> Any:
     """`(*taps, I, O) -> (*taps, O)`."""
     if isinstance(w, np.ndarray):
         return w.sum(-2, np.int32)

@@ -11,7 +11,7 @@ import numpy as np
 
 from jops.programs import snapshots, work
 from jops.programs.constants import Program
-from jops.programs.jaxprs import live, opened
+from jops.programs.jaxprs import live
 from jops.programs.quantizing import layers
 from jops.programs.quantizing.layers import Bytes, Key, Layer, Ranges
 from jops.shapes.dtypes import is_inexact
@@ -123,7 +123,7 @@ class Calibration:
                 each[layer.key] = Ranges.of(layer.given.a, part, self._parts)
             return layer.as_it_is()
 
-        self.products = self.products or sum(map(work.products, live(opened(program.closed))))
+        self.products = self.products or sum(map(work.products, live(program.jaxpr)))
         return _floats(layers.run(program, arrays, sums)), ranges
 
     def _differences(

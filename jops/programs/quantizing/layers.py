@@ -5,7 +5,7 @@ import dataclasses
 import hashlib
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +23,7 @@ from jops.shapes.formula import IDENTITY
 from jops.shapes.geometry import ConvGeometry, ConvPass
 from jops.shapes.sizes import MAX_INDEX
 
-Key: TypeAlias = tuple[bytes, int]
+type Key = tuple[bytes, int]
 """A layer's weights, and how often they came before. It is the same for inputs of any size."""
 
 # How far a channel's own range sets its step, against the widest channel's. The weights

@@ -9,7 +9,7 @@ import numpy as np
 from jax.extend.core import JaxprEqn, Var
 
 from jops.programs.constants import Program
-from jops.programs.jaxprs import inner_programs, is_variable, live, opened
+from jops.programs.jaxprs import inner_programs, is_variable, live
 from jops.programs.quantizing.layers import is_layer
 from jops.shapes.dtypes import is_inexact
 from jops.shapes.formula import IDENTITY
@@ -46,8 +46,8 @@ class Spoiling:
     """
 
     def __init__(self, program: Program) -> None:
-        jaxpr = opened(program.closed)
-        inputs = zip(jaxpr.invars, program.closed.in_avals, strict=True)
+        jaxpr = program.jaxpr
+        inputs = zip(jaxpr.invars, jaxpr.in_avals, strict=True)
         raw = {v for v, aval in inputs if is_inexact(aval.dtype)}
         entries: dict[Any, set[Var]] = collections.defaultdict(set)
         for eqn in live(jaxpr):
