@@ -6,6 +6,7 @@ import os
 import pathlib
 import re
 import sys
+from typing import Any
 
 from jops.codegen import machine
 
@@ -47,6 +48,12 @@ def main() -> None:
     )
     parser.add_argument("--only", default="", help="run only the cases whose names match this")
     parser.add_argument("--seed", type=int, default=0, help="of the random layers")
+    parser.add_argument(
+        "--larger",
+        type=int,
+        default=1,
+        help="multiplies the batch of each layer and trained network, to fill a GPU",
+    )
     parser.add_argument("--allocator", choices=("keep", "default"), default="default")
     parser.add_argument("--avx2", action="store_true", help="use no wider vectors than those")
     parser.add_argument(
@@ -85,22 +92,27 @@ def run(options: argparse.Namespace) -> None:
         whole_networks,
     )
 
-    if jax.default_backend() == "gpu":
-        jax.config.update("jax_default_matmul_precision", "highest")
-        torch.backends.cudnn.allow_tf32, torch.backends.cudnn.benchmark = False, True
+    torch.backends.cudnn.benchmark = True
+
+    def chosen(name: str) -> bool:
+        return bool(re.search(options.only, name))
+
+    def larger(case: Any) -> Any:
+        batch, *rest = case.shape
+        return dataclasses.replace(case, shape=(batch * options.larger, *rest))
 
     def layers(every: list) -> object:
-        return suites.of_layers(layer for layer in every if re.search(options.only, layer.name))
+        return suites.of_layers(larger(layer) for layer in every if chosen(layer.name))
 
-    names = [name for name in networks.NETWORKS if re.search(options.only, name)]
-    races = (race for race in interfaces.RACES if re.search(options.only, race.__name__))
+    some = {name: larger(each) for name, each in networks.NETWORKS.items() if chosen(name)}
+    races = (race for race in interfaces.RACES if chosen(race.__name__))
     results = {
         "common": layers(catalog.COMMON),
         "real": layers(catalog.FROM_NETWORKS),
         "random": layers(catalog.random_layers(options.seed)),
         "long": layers(catalog.LONG_KERNELS),
-        "training": whole_networks.training(names, not options.quick, not options.quick),
-        "frozen": whole_networks.inference(names, not options.quick),
+        "training": whole_networks.training(some, not options.quick, not options.quick),
+        "frozen": whole_networks.inference(some, not options.quick),
         "pretrained": pretrained.results(options.only),
         "files": pretrained.of_files(options.only),
         "resampling": resampling.results(options.only),
@@ -114,7 +126,7 @@ def run(options: argparse.Namespace) -> None:
         "interfaces": (result for race in races for result in race()),
     }
     print(
-        f"jax {jax.__version__}, PyTorch {torch.__version__}, {jax.default_backend()}, "
+        f"jax {jax.__version__}, PyTorch {torch.__version__}, {jax.devices()[0].device_kind}, "
         f"{os.cpu_count()} cores, allocator: {options.allocator}, seed: {options.seed}"
         + ", held to AVX2"
         * options.avx2

@@ -15,6 +15,8 @@ _SAMPLES_PER_ROUND = 3
 _SECONDS_PER_CONTENDER = 2.0
 # Long enough for the idle threads of the last contender to stop spinning.
 _PAUSE = 0.015
+# By default, both libraries round the factors of a GPU's float32 convolution to 11 bits.
+_TF32_TOLERANCE = 2e-3
 
 
 @dataclasses.dataclass
@@ -45,6 +47,8 @@ def eager(function: Callable[..., Any], *arguments: Any) -> Contender:
 
 
 def _check(contenders: Mapping[str, Contender], tolerance: float) -> None:
+    if jax.default_backend() == "gpu":
+        tolerance = max(tolerance, _TF32_TOLERANCE)
     results = {name: each.to_numpy(each.run()) for name, each in contenders.items()}
     *_, (reference, expected) = results.items()
     # Some gradients are zero but for rounding, such as a bias's before a batch norm.

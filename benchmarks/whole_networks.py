@@ -3,7 +3,7 @@
 import functools
 import io
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
@@ -14,7 +14,7 @@ import torch
 
 import jops
 from benchmarks import layers, timing
-from benchmarks.networks import NETWORKS, Network
+from benchmarks.networks import Network
 from benchmarks.suites import Result, raced
 
 # In seconds. A virtual machine takes back the memory that one library has freed, and the next
@@ -22,9 +22,10 @@ from benchmarks.suites import Result, raced
 _WARM_UP = 0.6
 
 
-def training(names: Iterable[str], torch_compile: bool, stock: bool) -> Iterator[Result]:
-    for name in names:
-        network = NETWORKS[name]
+def training(
+    networks: Mapping[str, Network], torch_compile: bool, stock: bool
+) -> Iterator[Result]:
+    for name, network in networks.items():
         x, variables, model = network.inputs(), network.variables(), network.module(True)
         parameters, structure = jax.tree.flatten(variables["params"])
 
@@ -86,9 +87,10 @@ def in_onnx_runtime(model: onnx.ModelProto, x: np.ndarray) -> timing.Contender:
     return timing.Contender(lambda x=x: session.run(None, {session.get_inputs()[0].name: x}))
 
 
-def inference(names: Iterable[str], stock: bool) -> Iterator[Result]:
-    for name in (each for each in names if "no norms" not in each):
-        network = NETWORKS[name]
+def inference(networks: Mapping[str, Network], stock: bool) -> Iterator[Result]:
+    for name, network in networks.items():
+        if "no norms" in name:
+            continue
         variables = network.variables()
         apply = functools.partial(network.module(False).apply, variables)
         # A volume is already as large as a batch of images.
