@@ -1,6 +1,6 @@
 """Settings for the tests and for the examples in docstrings."""
 
-import importlib
+import importlib.util
 import os
 import zlib
 
@@ -29,18 +29,8 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-def _imports(module):
-    try:
-        importlib.import_module(module)
-    except ImportError:
-        return False
-    return True
-
-
 # Without Flax, the examples in these two cannot run.
-collect_ignore = [
-    f"jops/{name}.py" for name in ("nnx", "linen") if not _imports(f"flax.{name}")
-]
+collect_ignore = [] if importlib.util.find_spec("flax") else ["jops/nnx.py", "jops/linen.py"]
 
 
 def pytest_addoption(parser):

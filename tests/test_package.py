@@ -41,7 +41,7 @@ def test_code_in_the_docs(page):
     names = {}
     for language, code in re.findall(r"```(python|pycon)\n(.*?)```", page.read_text(), re.S):
         for module in re.findall(r"from flax import (nnx|linen)", code):
-            pytest.importorskip(f"flax.{module}", exc_type=ImportError)
+            pytest.importorskip(f"flax.{module}")
         if language == "python":
             exec(code, names)
             continue

@@ -6,13 +6,10 @@ from typing import Any, NamedTuple
 
 import jax
 from jax import lax
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import PartitionSpec
 
 from jops.lowerings.target import Target
 from jops.shapes.sizes import are_static
-
-# The first release in which random shardings of windows gave no wrong value and no abort.
-_PARTITIONS_WINDOWS = jax.__version_info__ >= (0, 12, 2)
 
 
 class Split(NamedTuple):
@@ -84,12 +81,3 @@ def _free_axes(mesh: Any) -> tuple[str, ...]:
     return tuple(
         name for name, n in mesh.shape.items() if n > 1 and name not in mesh.manual_axes
     )
-
-
-def split_only_along(x: jax.Array, axes: Sequence[int], target: Target) -> jax.Array:
-    """Keeps the other axes whole, in releases of XLA that get them wrong otherwise."""
-    if target.mesh is None or _PARTITIONS_WINDOWS:
-        return x
-    free = [axis % x.ndim for axis in axes]
-    spec = (PartitionSpec.UNCONSTRAINED if i in free else None for i in range(x.ndim))
-    return lax.with_sharding_constraint(x, NamedSharding(target.mesh, PartitionSpec(*spec)))

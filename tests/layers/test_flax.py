@@ -31,7 +31,7 @@ class Nnx:
     name = "nnx"
 
     def __init__(self):
-        self.stock = pytest.importorskip("flax.nnx", exc_type=ImportError)
+        self.stock = pytest.importorskip("flax.nnx")
 
     def build(self, cls, x, inputs, *args, **options):
         nnx = self.stock

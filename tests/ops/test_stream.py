@@ -75,7 +75,7 @@ def test_scan_carries_the_state_and_its_gradient(rng):
     ],
 )
 def test_layers(rng, name, arguments, options):
-    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+    nnx = pytest.importorskip("flax.nnx")
     make = functools.partial(getattr(jops.nnx, name), *arguments, rngs=nnx.Rngs(0), **options)
     layer, x = make(padding="CAUSAL"), normal(rng, 2, 10, 4)
     oracle.assert_close(in_chunks(layer.stream, x, [2, 6, 2]), layer(x))

@@ -249,7 +249,7 @@ def test_linen(operands):
     "style", ["module", "method", "argument", "training step", "inside jit"]
 )
 def test_nnx_state_is_updated(operands, style):
-    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+    nnx = pytest.importorskip("flax.nnx")
 
     def build():
         rngs = nnx.Rngs(0)

@@ -65,7 +65,7 @@ def test_norms_are_folded_and_nothing_else_remains(rng, model):
 
 
 def test_it_is_a_snapshot(rng):
-    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+    nnx = pytest.importorskip("flax.nnx")
     rngs, x = nnx.Rngs(0), normal(rng, 2, 8, 8, 3)
     module = nnx.Sequential(nnx.Conv(3, 8, (3, 3), rngs=rngs), nnx.BatchNorm(8, rngs=rngs))
     with pytest.raises(ValueError, match=r"changes its state `layers.1.mean`.*eval\(\)"):

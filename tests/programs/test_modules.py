@@ -94,7 +94,7 @@ class TestEquinox:
 class TestNnx:
     @pytest.fixture
     def nnx(self):
-        return pytest.importorskip("flax.nnx", exc_type=ImportError)
+        return pytest.importorskip("flax.nnx")
 
     @pytest.fixture
     def build(self, nnx):

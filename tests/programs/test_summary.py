@@ -113,7 +113,7 @@ def test_names_stay_text_in_html():
 
 
 def test_an_nnx_module_is_left_untouched():
-    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+    nnx = pytest.importorskip("flax.nnx")
 
     def build():
         return nnx.Sequential(
@@ -127,7 +127,7 @@ def test_an_nnx_module_is_left_untouched():
 
 
 def test_nnx_layers_are_named():
-    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+    nnx = pytest.importorskip("flax.nnx")
 
     class Block(nnx.Module):
         def __init__(self, rngs):

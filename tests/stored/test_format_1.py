@@ -31,7 +31,7 @@ def expected_layer(name, x, kernel, bias):
 @pytest.mark.parametrize("api", ["linen", "nnx"])
 @pytest.mark.parametrize("name", models.LAYERS)
 def test_parameters(rng, name, api):
-    flax = pytest.importorskip(f"flax.{api}", exc_type=ImportError)
+    flax = pytest.importorskip(f"flax.{api}")
     from flax.serialization import msgpack_restore
 
     stored = msgpack_restore((FOLDER / f"{api}.msgpack").read_bytes())[name]

@@ -9,7 +9,6 @@ from jax import lax
 from jops.lowerings.conv.problem import Lowering, Problem, widened
 from jops.lowerings.conv.weights import adjoint_kernel, flip_taps
 from jops.lowerings.edges import apart_from_padding, resized
-from jops.lowerings.shards import split_only_along
 from jops.shapes.dtypes import is_inexact
 from jops.shapes.geometry import ConvPass
 from jops.shapes.sizes import are_static
@@ -28,29 +27,20 @@ def _convolve(
     axes = range(g.rank + 2)
     pairs = [(axes[first], axes[second]) for first, second in specs]
     full = [(*pair, *(axis for axis in axes if axis not in pair)) for pair in pairs]
-    names = problem.conv_pass.value
-    result = lax.conv_general_dilated(
-        apart_from_padding(_safely_split(lhs, names[0], problem), problem.target.platform),
-        _safely_split(rhs, names[1], problem),
+    return lax.conv_general_dilated(
+        apart_from_padding(lhs, problem.target.platform),
+        rhs,
         dimension_numbers=lax.ConvDimensionNumbers(*full),
         precision=g.precision,
         preferred_element_type=None if _keeps_dtype(problem) else g.sum_dtype,
         **options,
     )
-    return _safely_split(result, names[2], problem)
 
 
 def _keeps_dtype(problem: Problem) -> bool:
     """Accelerators sum 16-bit operands in float32 by themselves."""
     dtype = problem.geometry.dtype
     return problem.target.platform != "cpu" and problem.out_dtype == dtype and is_inexact(dtype)
-
-
-def _safely_split(x: jax.Array, name: str, problem: Problem) -> jax.Array:
-    g = problem.geometry
-    channels = [-1] if g.groups == 1 or g.group_in == g.group_out == 1 else []
-    others = [0] if name != "w" else [-2] if g.groups == 1 else []
-    return split_only_along(x, [*others, *channels], problem.target)
 
 
 def _is_left_to_jax(problem: Problem) -> bool:

@@ -19,7 +19,6 @@ from jops.lowerings.edges import resized, spread_out
 from jops.lowerings.fusion import unfused
 from jops.lowerings.pool.indexed import scatter
 from jops.lowerings.pool.problem import Lowering, divided
-from jops.lowerings.shards import split_only_along
 from jops.lowerings.taps import combined
 from jops.lowerings.target import Target
 from jops.shapes.dtypes import is_inexact, lowest
@@ -45,10 +44,6 @@ def cropped(x: jax.Array, g: PoolGeometry, fill: Any) -> tuple[jax.Array, list[W
     return x, windows
 
 
-def _whole_planes(x: jax.Array) -> jax.Array:
-    return split_only_along(x, (0, -1), Target.current())
-
-
 def _reduce(operands: Any, fills: Any, combine: Callable, g: PoolGeometry) -> Any:
     if g.is_global and Target.current().platform != "cpu":
         # One thread of a GPU would walk a whole window.
@@ -65,12 +60,12 @@ def _reduce(operands: Any, fills: Any, combine: Callable, g: PoolGeometry) -> An
             # not change a maximum.
             x = unfused(functools.partial(resized, x, margins, fill))
             windows = [w.with_padding(0, 0) for w in windows]
-        return _whole_planes(x), windows
+        return x, windows
 
     flat, tree = jax.tree.flatten(operands)
     arrays, (windows, *_) = zip(*map(prepared, flat, jax.tree.leaves(fills)), strict=True)
     every_axis = [Window(1), *windows, Window(1)]
-    results = lax.reduce_window(
+    return lax.reduce_window(
         jax.tree.unflatten(tree, arrays),
         fills,
         combine,
@@ -79,7 +74,6 @@ def _reduce(operands: Any, fills: Any, combine: Callable, g: PoolGeometry) -> An
         [(w.low, w.high) for w in every_axis],
         window_dilation=[w.dilation for w in every_axis],
     )
-    return jax.tree.map(_whole_planes, results)
 
 
 def sum_pool(x: jax.Array, g: PoolGeometry) -> jax.Array:
@@ -142,14 +136,14 @@ def select_and_scatter(dy: jax.Array, x: jax.Array, g: PoolGeometry) -> jax.Arra
     every_axis = [Window(1), *cropped(x, g, 0)[1], Window(1)]
     x, uncrop = jax.vjp(lambda x: cropped(x, g, lowest(x.dtype))[0], x.astype(dy.dtype))
     dx = select_and_scatter_add_p.bind(
-        _whole_planes(dy),
-        _whole_planes(x),
+        dy,
+        x,
         select_prim=lax.ge_p,
         window_dimensions=tuple(w.size for w in every_axis),
         window_strides=tuple(w.stride for w in every_axis),
         padding=tuple((w.low, w.high) for w in every_axis),
     )
-    return uncrop(_whole_planes(dx))[0]
+    return uncrop(dx)[0]
 
 
 def scatter_argmax(dy: jax.Array, winners: jax.Array, g: PoolGeometry) -> jax.Array:
