@@ -113,19 +113,71 @@ def test_error_is_local(rng, layer, form):
 @pytest.mark.parametrize("name", ["3x3", "5x5", "1-D"])
 def test_error_is_local_where_tiles_are_almost_too_uneven(rng, name):
     layer = LAYERS[name]
-    (x, w, dy), options = layer.operands(rng), layer.options()
+    x, w, dy = layer.operands(rng)
     # Alike channels, with weights of a large sum or a few large ones, round worst.
     for ratio, kernel in itertools.product((2, 5, 12, 30, 80), (w**7, w / 2 + 1)):
         x, dy = (
             np.broadcast_to(rng.choice([0.73, -0.73, ratio], (*a.shape[:-1], 1)), a.shape)
             for a in (x, dy)
         )
-        arrays = [a.astype(np.float32) for a in (x, kernel, dy)]
-        results = step(layer, "jit")(*arrays), expected(*arrays, options)
-        for actual, exact, bound in zip(
-            *results, oracle.conv_bounds(*arrays, **options), strict=True
-        ):
-            assert (abs(actual - exact) <= 1e-5 * bound).all()
+        check_filtered(layer, x, kernel, dy)
+
+
+# Their sums are the longest, along one transformed axis and along two.
+DEEP = {"1-D": Layer((2, 1536, 128), (3,), 16), "2-D": Layer((4, 36, 36, 128), (3, 3), 16)}
+
+
+@functools.cache
+def filtered(layer):
+    """As `step`, by minimal filtering on any processor."""
+    conv = functools.partial(jops.conv, **layer.options(), implementation="winograd")
+    return jax.jit(lambda x, w, dy: value_and_grads(conv, (x, w), dy))
+
+
+def check_filtered(layer, *arrays):
+    arrays, options = [a.astype(np.float32) for a in arrays], layer.options()
+    results = filtered(layer)(*arrays), expected(*arrays, options)
+    for actual, exact, bound in zip(
+        *results, oracle.conv_bounds(*arrays, **options), strict=True
+    ):
+        assert (abs(np.asarray(actual) - exact) <= 1e-5 * bound).all()
+
+
+@pytest.mark.parametrize("name", DEEP)
+@pytest.mark.parametrize("pattern", ["signs", "one large", "repeated"])
+def test_error_is_local_where_cells_match_the_weights(rng, name, pattern):
+    """No products cancel then, so the partial sums are as large as they can be."""
+    layer = DEEP[name]
+    x, w, dy = layer.operands(rng)
+    channels = rng.choice([-1.0, 1.0], x.shape[-1])
+    if pattern == "one large":
+        channels[1:] *= 2e-4
+    w = channels[:, None] * (1 + w / 5) * normal(rng, *layer.window, 1, layer.outputs)
+    if pattern == "repeated":
+        channels, w = abs(channels), np.broadcast_to(w[..., :1, :], w.shape)
+    for ratio in (1, 2, 4, 8, 16):
+        cells = rng.choice([0.73, -0.73, 0.73 * ratio], (*x.shape[:-1], 1))
+        check_filtered(layer, cells * channels, w, dy)
+
+
+@pytest.mark.parametrize("name", DEEP)
+@pytest.mark.parametrize("noise", [0, 0.05])
+def test_the_kernel_gradient_of_a_pattern_that_repeats(rng, name, noise):
+    layer = DEEP[name]
+    x, w, dy = layer.operands(rng)
+    rank = len(layer.window)
+    for ratio, period in itertools.product((1, 4, 9, 11), (4, 6)):
+        cells, outputs = rng.choice([0.73, -0.73], period**rank), np.zeros(period**rank)
+        cells[rng.integers(cells.size)] *= ratio
+        outputs[rng.integers(outputs.size)] = 1
+        copies = [n // period for n in x.shape[1:-1]]
+        cells, outputs = (
+            np.tile(pattern.reshape([period] * rank), copies)[..., None]
+            * rng.uniform(1, 1.1, like.shape[-1])
+            * (1 + noise * like)
+            for pattern, like in ((cells, x), (outputs, dy))
+        )
+        check_filtered(layer, cells, w, outputs)
 
 
 def test_16_bits_add_one_rounding(rng, layer):

@@ -7,9 +7,9 @@ import functools
 import math
 
 from jops.codegen import machine
-from jops.codegen.control import apart, grid, loop, numbered, unravel, when
+from jops.codegen.control import Variable, apart, grid, loop, numbered, unravel, when
 from jops.codegen.kernel import Kernel, Program, workers_for
-from jops.codegen.values import Index, Value, equal, select
+from jops.codegen.values import Index, Value, equal, maximum, select
 from jops.codegen.views import Listing, View
 from jops.kernels.boxes import CACHE, Boxes, even_piece, items_for, length
 from jops.kernels.direct.products import Blocking, Products
@@ -89,7 +89,11 @@ class _Across:
         channels = even_piece(walk.depth, LONGEST_SUM // 3 if is_shared else 32, lanes)
         self.weights = Weights(kernel, tiling, channels, self.panel)
         self.cells = Cells(
-            kernel, tiling, self.boxes.shape, ceil_div(walk.depth, lanes) * lanes
+            kernel,
+            tiling,
+            self.boxes.shape,
+            ceil_div(walk.depth, lanes) * lanes,
+            by_length=True,
         )
 
         tiles = math.prod(tiling.counts(tiling.rounded_up(self.boxes.shape)))
@@ -101,6 +105,7 @@ class _Across:
         pitch = ceil_div(channels, lanes) * lanes
         self.inputs = kernel.scratch((*self.weights.blocks, *tiling.points, slots, pitch))
         self.sums = kernel.scratch((*tiling.points, slots, self.panel))
+        self.spreads = kernel.scratch((slots,))
         self.between = kernel.scratch((*tiling.points, lanes))
         self.share = ceil_div(
             self.panels, ceil_div(kernel.workers, self.boxes.count * walk.groups)
@@ -148,6 +153,7 @@ class _Across:
                     self.cells.transform(
                         windows, tile, self.inputs[..., slot, :].transpose(2, 3)
                     )
+                widest, is_measured = Variable(self.cells.widest_spread()), Variable(False)
                 for panel in loop(*panels):
                     touched = arrays.epilogue.touched(self._panel_of(target, panel))
                     self.lookahead.ask("targets", *touched)
@@ -155,8 +161,10 @@ class _Across:
                     for slot, tile in numbered(tiles):
                         outputs = tiling.square(tiling.tile(target, tile))
                         self._finish(self.sums[:, :, slot], outputs, arrays.epilogue, panel)
-                    for _ in when(self.cells.may_be_uneven(tolerance)):
-                        uneven, outputs = self._uneven(windows, target, phase, tolerance)
+                    for _ in when(~(is_measured.value | (widest.value < tolerance))):
+                        widest.value, is_measured.value = self._measure(target, phase), True
+                    for _ in when(~(widest.value < tolerance)):
+                        uneven, outputs = self._uneven(windows, target, tolerance)
                         for _ in when(uneven.shape[0] > 0):
                             self.direct.write(
                                 uneven, outputs, arrays, (group, phase), iter([panel])
@@ -220,16 +228,23 @@ class _Across:
             points = reader(sums.narrow(2, start, lanes))
             transform(matrices, points, store, self.between, outputs.shape[0])
 
-    def _uneven(
-        self, windows: View, target: View, phase: Index, tolerance: Value
-    ) -> list[View]:
+    def _measure(self, target: View, phase: Index) -> Value:
+        """Stores the spread of each tile, and gives the widest."""
+        widest = Variable(0.0)
+        for slot, tile in numbered(self.tiling.counts(target.shape[:-1])):
+            spread = self.cells.spread(target.shape[1:-1], phase, tile)
+            self.spreads[slot].set(spread)
+            widest.value = maximum(spread, widest.value)
+        return widest.value
+
+    def _uneven(self, windows: View, target: View, tolerance: Value) -> list[View]:
         """The windows and the targets of the tiles that need direct sums."""
-        axes, counts = self.tiling.walk.rank + 1, target.shape[1:-1]
+        axes = self.tiling.walk.rank + 1
         lists = [
             Listing(v, 0, axes, t) for v, t in zip((windows, target), self.tables, strict=True)
         ]
-        for tile in grid(self.tiling.counts(target.shape[:-1])):
-            for _ in when(~self.cells.is_even(counts, phase, tile, tolerance)):
+        for slot, tile in numbered(self.tiling.counts(target.shape[:-1])):
+            for _ in when(~(self.spreads[slot].get() < tolerance)):
                 list_pixels(self.tiling, target, tile, lists)
         return [each.view() for each in lists]
 

@@ -2,13 +2,15 @@
 
 import functools
 import math
+from collections.abc import Sequence
 
 from jops.codegen import machine
 from jops.codegen.control import Variable, apart, loop, numbered, when
 from jops.codegen.kernel import Kernel, Program, workers_for
-from jops.codegen.values import Index, Value, every, select
+from jops.codegen.values import INDEX, INT32, Index, Value, every, select
 from jops.codegen.views import Listing, View
 from jops.kernels.boxes import Box, Boxes, even_piece, length
+from jops.kernels.copying import fill
 from jops.kernels.direct.kernel_grad import Products
 from jops.kernels.epilogue import Signature
 from jops.kernels.gradient_items import Shares, each_box
@@ -22,8 +24,9 @@ from jops.shapes.sizes import ceil_div
 
 _TILES = 64
 _ROWS = 32
-_TOLERANCE = 80
-"""For a transform under which errors do not grow."""
+_FINGERPRINTS = 256
+_TOLERANCE = 300
+"""For a transform under which errors do not grow, and a sum of one tile."""
 
 
 class _KernelGrad:
@@ -57,6 +60,7 @@ class _KernelGrad:
         self.tables = [kernel.table(self.boxes.size) for _ in range(2)]
         self.lookahead = Lookahead(kernel, ("box",), slots)
         self.even = kernel.table(slots)
+        self.fingerprints = kernel.scratch((_FINGERPRINTS,), INT32)
 
     def write(self, signature: Signature) -> Program:
         walk, phase = self.tiling.walk, [0] * self.tiling.walk.rank
@@ -83,14 +87,15 @@ class _KernelGrad:
 
     def _transform_cells(self, windows: View, box: Box, uneven: list[Listing]) -> Value:
         """Those of the even tiles, which it counts. The pixels of the others are listed."""
-        tiling, tolerance = self.tiling, _TOLERANCE / self.tiling.error_growth
-        is_doubtful, count = self.cells.may_be_uneven(tolerance), Variable(0)
+        tiling, tiles = self.tiling, self.even.shape[0]
+        tolerance = _TOLERANCE / tiling.error_growth / math.sqrt(tiles)
+        is_doubtful, count = self.cells.widest_spread() > tolerance, Variable(0)
+        fill(self.fingerprints)
         for slot, tile in numbered(tiling.counts(box.sizes)):
-            is_even = Variable(True)
-            for _ in when(is_doubtful):
-                is_even.value = self.cells.is_even(
-                    box.sizes[1:], [0] * tiling.walk.rank, tile, tolerance
-                )
+            is_even = Variable(~self._repeats(windows, tile))
+            for _ in when(is_doubtful & is_even.value):
+                spread = self.cells.spread(box.sizes[1:], [0] * tiling.walk.rank, tile)
+                is_even.value = spread <= tolerance
             self.even[slot].set(is_even.value)
             for _ in when(is_even.value):
                 self.cells.transform(
@@ -104,6 +109,14 @@ class _KernelGrad:
             for _ in when(~is_even.value):
                 list_pixels(tiling, windows, tile, uneven)
         return count.value
+
+    def _repeats(self, windows: View, tile: Sequence[Index]) -> Value:
+        """A pattern that repeats rounds the same way in each tile, so its errors add up."""
+        mark = self.cells.fingerprint(windows, tile)
+        seen = self.fingerprints[(mark ^ (mark >> 15)).astype(INDEX) & (_FINGERPRINTS - 1)]
+        repeats = seen.get().equals(mark) & ~mark.equals(0)
+        seen.set(mark)
+        return repeats
 
     def _transform_outputs(self, dy: View) -> None:
         """Those of the even tiles, for one panel."""

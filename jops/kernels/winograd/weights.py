@@ -25,9 +25,11 @@ from jops.kernels.winograd.matrices import reader, transform, writer
 from jops.kernels.winograd.tiling import Tiling
 from jops.shapes.sizes import ceil_div
 
-_TOLERANCE = 60
-"""For a filter with one weight, and a transform under which errors do not grow."""
+_TOLERANCE = 1e-5 / 2.0**-24 / 6
+"""The error that is allowed, over the most that was seen for each unit of its estimate."""
+_TRANSFORM_ROUNDINGS = 3
 _MASKED_SHARE = 0.3
+_ALIKE = 2.0**-13
 _SMALLEST, _LARGEST = 2.0**-60, 2.0**40
 _FLOAT16_STEP = 2.0**-24
 
@@ -43,7 +45,9 @@ class Weights:
         taps = [matrix.shape[1] for matrix in tiling.matrices("taps")]
         self._taps = kernel.scratch((*taps, channels, panel))
         self._between = kernel.scratch((*tiling.points, machine.current().lanes))
-        self._filters = kernel.scratch((5, panel))
+        self._filters = kernel.scratch((6, panel))
+        self._roundings = kernel.scratch((panel,))
+        """For one block, the squares of the weights so far, summed over its steps."""
 
     def start(self) -> None:
         fill(self._filters)
@@ -61,6 +65,7 @@ class Weights:
         channels = weights.shape[-2]
         exists = every(n > 0 for n in weights.shape[:-2])
         weights = tiling.square(weights)
+        fill(self._roundings)
         for i, j in grid(self._taps.shape[:2]):
             tap, is_real = (
                 self._taps[i, j, :channels],
@@ -82,27 +87,37 @@ class Weights:
         lanes, (channels, _) = machine.current().lanes, tap.shape
         for start in loop(0, width, lanes):
             so_far = self._filters.narrow(1, start, lanes)
-            total, size, square, fraction, zeros = (
-                Variable(constant(0, FLOAT, lanes)) for _ in range(5)
+            total, size, square, fraction, idle, roundings, last = (
+                Variable(constant(0, FLOAT, lanes)) for _ in range(7)
             )
             for channel in loop(channels):
                 w = tap[channel].narrow(0, start, lanes).load()
                 total.value += w
                 size.value += abs(w)
                 square.value = multiply_add(w, w, square.value)
+                roundings.value += square.value
                 fraction.value += abs(w - intrinsic("trunc", w))
-                zeros.value += select(w.equals(0), 1.0, 0.0)
+                # Terms that repeat or vanish all round the same way, so their errors add up.
+                novelty = minimum(abs(w), abs(w - last.value))
+                idle.value += select(novelty <= size.value * _ALIKE, 1.0, 0.0)
+                last.value = w
             limit = maximum(as_float(channels) * _MASKED_SHARE, 1.5)
-            zeros.value = select(zeros.value >= limit, 1.0, 0.0)
-            for i, each in enumerate((total, size, square, fraction, zeros)):
+            idle.value = select(idle.value >= limit, 1.0, 0.0)
+            for i, each in enumerate((total, size, square, fraction, idle)):
                 so_far[i].add(each.value)
+            block = self._roundings.narrow(0, start, lanes)
+            block.add(roundings.value)
+            so_far[5].store(maximum(block.load(), so_far[5].load()))
 
     def tolerance(self, width: Index) -> Value:
-        """For the blocks since `start`. It is zero if the weights call for direct sums."""
+        """The most that a tile's longest cell may be, over its weakest window's largest value.
+
+        It is for the blocks since `start`, and is zero if the weights call for direct sums.
+        """
         lanes, least = machine.current().lanes, Variable(math.inf)
         for start in loop(0, width, lanes):
             filters = self._filters.narrow(1, start, length(start, lanes, width))
-            total, size, square, fraction, masked = (filters[i].load() for i in range(5))
+            total, size, square, fraction, masked, worst = (filters[i].load() for i in range(6))
             # A filter that training has switched off gets zeros from being stored in float16.
             steps = size / _FLOAT16_STEP
             is_faded = (square < (16 * _FLOAT16_STEP) * size) & steps.equals(
@@ -111,9 +126,11 @@ class Weights:
             is_masked = (masked > 0) & ~is_faded
             is_exact = fraction.equals(0) | (abs(total) >= 0.999 * size) | is_masked
             is_in_range = (size > _SMALLEST) & (size < _LARGEST)
-            # Errors grow with the length of a filter, and with its sum if the cells are alike.
-            error = intrinsic("sqrt", multiply_add(total * 0.01, total, square))
-            allowed = size / error * (_TOLERANCE / self._tiling.error_growth / 6)
+            # Each step rounds a partial sum. Whatever the cells, that is at most their length
+            # times the length of the weights so far.
+            others = math.prod(self.blocks) / 2 + _TRANSFORM_ROUNDINGS
+            error = intrinsic("sqrt", multiply_add(square, others, worst) * self.blocks[0])
+            allowed = size / error * (_TOLERANCE / self._tiling.error_growth)
             allowed = select(is_in_range & ~is_exact, allowed, 0)
             allowed = select(size.equals(0), 1e9, allowed)
             least.value = minimum(reduce_lanes(allowed, minimum), least.value)
