@@ -20,9 +20,12 @@ from jops.codegen.values import (
     minimum,
     multiply_add,
     select,
+    shuffle,
 )
 
 BFLOAT, UINT8 = "bfloat", "u8"
+PAIR = "u8x2"
+"""Two unsigned bytes, which are a word of two int16 in registers."""
 DTYPES: dict[str, Any] = {
     FLOAT: np.float32,
     DOUBLE: np.float64,
@@ -30,6 +33,7 @@ DTYPES: dict[str, Any] = {
     BFLOAT: jnp.bfloat16,
     INT8: np.int8,
     UINT8: np.uint8,
+    PAIR: np.uint16,
     INT32: np.int32,
     INDEX: np.int64,
 }
@@ -47,12 +51,14 @@ def itemsize(element: str) -> int:
 
 def in_memory(element: str) -> str:
     """LLVM's type for its bits."""
-    return {BFLOAT: INT16, UINT8: INT8}.get(element, element)
+    return {BFLOAT: INT16, PAIR: INT16, UINT8: INT8}.get(element, element)
 
 
 def decoded(bits: Value, element: str) -> Value:
     if element == BFLOAT:
         return (bits.unsigned() << 16).view(FLOAT)
+    if element == PAIR:
+        return (((bits := bits.unsigned()) | (bits << 8)) & 0x00FF00FF).view(FLOAT)
     if element in BYTES:
         bits = bits.unsigned() if element == UINT8 else bits.astype(INT32)
     return bits.astype(FLOAT) if element in NARROW else bits
@@ -83,13 +89,23 @@ def rounded_bytes(value: Value, element: str) -> Value:
     return (_saturated(value, element) + 1.5 * 2**23).view(INT32).astype(INT8)
 
 
-def has_dot(element: str) -> bool:
-    """Whether words of it multiply faster than floats. Intel's bfloat16 words do not."""
+def per_word(element: str) -> int:
+    """How many of it are in a word of the fastest product. Intel's bfloat16 words are slow."""
     m = machine.current()
     features = set(m.features.split(","))
     if element == BFLOAT:
-        return "+avx512bf16" in features and m.cpu.startswith("znver")
-    return element in BYTES and bool(features & {"+avx512vnni", "+avxvnni", "+i8mm"})
+        return 2 if "+avx512bf16" in features and m.cpu.startswith("znver") else 1
+    if element not in BYTES:
+        return 1
+    if features & {"+avx512vnni", "+avxvnni", "+i8mm"}:
+        return 4
+    # An older x86 saturates its products of bytes, but those of int16 are exact.
+    return 2 if m.is_x86 else 1
+
+
+def word_of(element: str) -> str:
+    """The element as which a word of them is loaded. It moves about as the bits of a float."""
+    return FLOAT if per_word(element) * itemsize(element) == 4 else PAIR
 
 
 def add_products(a: Value, b: Value, total: Value, words: str | None) -> Value:
@@ -99,6 +115,11 @@ def add_products(a: Value, b: Value, total: Value, words: str | None) -> Value:
     """
     if words is None:
         return multiply_add(a, b, total)
+    if word_of(words) == PAIR:
+        # LLVM makes one instruction of these steps.
+        products = a.split(INT16, 2).astype(INT32) * b.split(INT16, 2).astype(INT32)
+        even, odd = (shuffle(products, products, range(i, products.lanes, 2)) for i in (0, 1))
+        return total + (even + odd)
     bits = 32 * total.lanes
     if words == BFLOAT:
         name, a, b = (

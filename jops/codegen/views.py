@@ -16,6 +16,7 @@ from jops.codegen.values import (
     BOOL,
     FLOAT,
     INDEX,
+    INT16,
     INT32,
     Index,
     Value,
@@ -99,7 +100,7 @@ class View:
 
     def in_words(self, axis: int) -> "View":
         """Each lane that it loads has the bits of several neighbours along `axis`."""
-        count, stride = 4 // itemsize(self.element), self.strides[axis]
+        count, stride = storage.per_word(self.element), self.strides[axis]
         assert isinstance(stride, int)
         buffer = dataclasses.replace(self.buffer, word=range(0, count * stride, stride))
         view = self.narrow(axis, 0, self.shape[axis] // count, count)
@@ -195,8 +196,10 @@ class View:
     def _read(self, load: Callable[["View"], Value]) -> Value:
         if not self.buffer.word:
             return self._decoded(load(self))
-        bits = 8 * itemsize(self.element)
-        parts = (load(self._with(self._axes, offset)).unsigned() for offset in self.buffer.word)
+        bits = 32 // len(self.buffer.word)
+        loaded = (load(self._with(self._axes, offset)) for offset in self.buffer.word)
+        is_widened = bits > 8 * itemsize(self.element)
+        parts = (x.astype(INT16).unsigned() if is_widened else x.unsigned() for x in loaded)
         shifted = (part << i * bits for i, part in enumerate(parts))
         return functools.reduce(operator.or_, shifted).view(FLOAT)
 

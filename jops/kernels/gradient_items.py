@@ -9,7 +9,7 @@ from typing import cast
 from jops.codegen import machine
 from jops.codegen.control import loop, when
 from jops.codegen.kernel import Kernel
-from jops.codegen.storage import itemsize
+from jops.codegen.storage import per_word
 from jops.codegen.values import Index, equal, minimum
 from jops.codegen.views import View
 from jops.kernels.boxes import CACHE, Box, Boxes, even_piece, length
@@ -110,7 +110,7 @@ def _data(kernel: Kernel, shape: Shape, signature: Signature) -> View:
     """A word holds the same cell of neighbouring samples."""
     if not signature.words:
         return kernel.input(shape, signature.source)
-    samples = shape[0] * 4 // itemsize(signature.words)
+    samples = shape[0] * per_word(signature.words)
     return kernel.input((samples, *shape[1:]), signature.source).in_words(0)
 
 

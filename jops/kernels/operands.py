@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 
 from jops.codegen.kernel import Kernel
-from jops.codegen.storage import itemsize
+from jops.codegen.storage import per_word, word_of
 from jops.codegen.values import FLOAT, Index, minimum
 from jops.codegen.views import View
 from jops.kernels.boxes import Box, Boxes, length
@@ -32,10 +32,9 @@ class Operands:
     def across(cls, kernel: Kernel, walk: Walk, signature: Signature) -> "Operands":
         """Those of the forward pass or the input gradient."""
         s, shape = signature, walk.geometry.shape("w")
-        # A word is moved about as the bits of a float.
-        source = kernel.input(walk.source_shape, FLOAT if s.words else s.source)
+        source = kernel.input(walk.source_shape, word_of(s.words) if s.words else s.source)
         if s.words and not walk.transposed:
-            depth = walk.depth * 4 // itemsize(s.words)
+            depth = walk.depth * per_word(s.words)
             weights = kernel.weights((*shape[:-2], depth, shape[-1]), s.weights).in_words(-2)
         else:
             weights = kernel.weights(shape, FLOAT if s.words else s.weights)

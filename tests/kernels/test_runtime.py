@@ -259,6 +259,13 @@ def test_bytes_use_the_dot_instructions_of_other_processors(target, features, in
         assert instruction in compiler.compiled(program.text, target, assembly=True)
 
 
+def test_bytes_are_multiplied_as_int16_where_x86_has_no_dot_instruction():
+    with machine.writing_for(AVX2):
+        walk = Walk(cases.geometry_of(1, (20,), (Window(3),), 1, 8, 50))
+        program = direct.write_across(walk, Signature(UINT8, INT8, INT8, results=(INT32,)))
+    assert "vpmaddwd" in compiler.compiled(program.text, AVX2, assembly=True)
+
+
 @pytest.mark.parametrize(
     ("target", "instruction"), [(ARM, "fmla"), (AVX2, "vfmadd")], ids=["arm", "avx2"]
 )

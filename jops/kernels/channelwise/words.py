@@ -2,7 +2,7 @@
 
 from jops.codegen import machine
 from jops.codegen.control import loop
-from jops.codegen.storage import UINT8, has_dot
+from jops.codegen.storage import UINT8, per_word
 from jops.codegen.values import INT32, Value, constant, intrinsic, splat
 from jops.codegen.views import View
 from jops.kernels.channelwise.lanes import Lanes
@@ -19,7 +19,7 @@ def takes_words(walk: Walk) -> bool:
     is_plain = walk.depth == walk.width == lines.pack == last.window.dilation == 1
     is_short = last.stride < last.window.size == lines.taps
     return (
-        has_dot(UINT8)
+        per_word(UINT8) == 4
         and not walk.transposed
         and is_plain
         and is_short

@@ -21,9 +21,9 @@ _SUMMED_AXES = {
 def counted(problem: Problem) -> Problem | None:
     """The problem with an axis that it sums over counted in words, if it can be."""
     g, name = problem.geometry, _SUMMED_AXES[problem.conv_pass]
-    if not storage.has_dot(storage.element_of(g.dtype)):
+    size, count = getattr(g, name), storage.per_word(storage.element_of(g.dtype))
+    if count == 1:
         return None
-    size, count = getattr(g, name), 4 // g.dtype.itemsize
     fits = size % (count * (1 if name == "batch" else g.groups)) == 0
     if g.dtype == np.int8:
         fits = problem.conv_pass is ConvPass.FORWARD and (fits or g.groups == 1)
@@ -41,7 +41,7 @@ def operands(problem: Problem, given: Operands) -> Operands:
         given.b,
         given.bias,
     )
-    if spare := -problem.geometry.group_in % 4:
+    if spare := -problem.geometry.group_in % storage.per_word(storage.UINT8):
         x = jnp.pad(x, [*[(0, 0)] * (x.ndim - 1), (0, spare)])
         w = w.__array_namespace__().pad(w, [*[(0, 0)] * (w.ndim - 2), (0, spare), (0, 0)])
     if zero is None:
@@ -63,4 +63,5 @@ def along_lines(given: Operands) -> Operands:
 
 
 def _word(zero_point: jax.Array) -> jax.Array:
-    return (zero_point.reshape(1) * 0x01010101).view(np.float32)
+    ones = 0x01010101 if storage.per_word(storage.UINT8) == 4 else 0x00010001
+    return (zero_point.reshape(1) * ones).view(np.float32)
