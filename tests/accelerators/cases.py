@@ -58,14 +58,15 @@ def fused(activation, function):
     return layer(IMAGES, ours, linen.Conv(64, (3, 3)), function, lambda y: y)
 
 
-IMAGES, SOUND, VOLUMES = (32, 28, 28, 64), (16, 1024, 128), (4, 24, 24, 24, 32)
+# XLA's CUDA compiler takes ten seconds to transpose 32 channels, in stock JAX too.
+IMAGES, SOUND, VOLUMES = (32, 28, 28, 64), (16, 1024, 128), (4, 24, 24, 24, 64)
 LAYERS = {
     "3x3": alike("Conv", IMAGES, 64, (3, 3)),
     "stem": alike("Conv", (32, 224, 224, 3), 64, (7, 7), 2, 3, use_bias=False),
     "3x3 stride 2": alike("Conv", IMAGES, 128, (3, 3), 2),
     "1x1 stride 2": alike("Conv", IMAGES, 128, (1, 1), 2),
     "dilated 1-D": alike("Conv", SOUND, 128, 7, kernel_dilation=3),
-    "3-D": alike("Conv", VOLUMES, 32, (3, 3, 3)),
+    "3-D": alike("Conv", VOLUMES, 64, (3, 3, 3)),
     "groups": alike("Conv", IMAGES, 64, (3, 3), feature_group_count=8),
     "depthwise": layer(
         IMAGES,
@@ -73,7 +74,7 @@ LAYERS = {
         linen.Conv(64, (3, 3), feature_group_count=64),
     ),
     "multiplier": alike("Conv", IMAGES, 128, (5, 5), 2, feature_group_count=64),
-    "transposed": alike("ConvTranspose", IMAGES, 32, (4, 4), (2, 2)),
+    "transposed": alike("ConvTranspose", IMAGES, 128, (4, 4), (2, 2)),
     "transposed 1-D": alike("ConvTranspose", SOUND, 64, (16,), (8,)),
     "fused by name": fused("relu", jax.nn.relu),
     "fused silu": fused("silu", jax.nn.silu),

@@ -66,12 +66,15 @@ class Program:
 
     @property
     def convolutions(self):
-        """cuDNN's routine, its dtype and its fused activation, for each call."""
-        return sorted(
-            (name[1], step.arrays[0][0], re.search(r'"activation_mode":"(\w+)', step.rest)[1])
-            for step in self.steps
-            if (name := re.search(r'custom_call_target="__cudnn\$(\w+)', step.rest))
-        )
+        """For each call of cuDNN: whether it fuses a bias, its dtype, and whether a ReLU."""
+        calls = []
+        for step in self.steps:
+            if name := re.search(r"kind=kCustom, calls=(%conv_[\w.]+)", step.rest):
+                body = self.text.split(f"\n{name[1]} (")[1].split("\n}")[0]
+                shapes = {op: shape for shape, op, _ in _INSTRUCTION.findall(body)}
+                ((dtype, _),) = _arrays(shapes["convolution"])
+                calls.append(("add" in shapes, dtype, "maximum" in shapes))
+        return sorted(calls)
 
 
 def _arrays(shapes):

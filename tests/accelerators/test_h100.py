@@ -24,24 +24,16 @@ def stock_program(name, step, dtype, mode):
     return h100.compiled(STEPS[step](case.stock), *case.arguments(dtype), mode)
 
 
-def calls(program):
-    """A kernel gradient is a convolution too, and XLA may give it to either routine."""
-    return sorted(
-        ("Bias" in routine, dtype, activation)
-        for routine, dtype, activation in program.convolutions
-    )
-
-
 def check_beside_stock(function, name, step, dtype, mode):
     ours = h100.compiled(STEPS[step](function), *BESIDE_STOCK[name].arguments(dtype), mode)
     stock = stock_program(name, step, dtype, mode)
-    assert len(calls(ours)) == len(calls(stock)) >= (name in cases.LAYERS)
-    assert {each[1] for each in calls(ours)} == {each[1] for each in calls(stock)}
+    assert len(ours.convolutions) == len(stock.convolutions) >= (name in cases.LAYERS)
+    assert {each[1] for each in ours.convolutions} == {each[1] for each in stock.convolutions}
     # Stock Flax cannot fuse a ReLU whose gradient is wanted, but jops may.
     fusions = {
-        (*each[:2], activation) for each in calls(ours) for activation in (each[2], "kNone")
+        (*each[:2], activation) for each in ours.convolutions for activation in (each[2], False)
     }
-    assert {each for each in calls(stock) if each[0]} <= fusions
+    assert {each for each in stock.convolutions if each[0]} <= fusions
     assert ours.bytes_written <= 1.1 * stock.bytes_written
     assert not ours.count("all-gather")
 
