@@ -64,9 +64,10 @@ class Program:
     def bytes_written(self):
         return sum(size for step in self.steps for _, size in step.arrays)
 
-    @property
+    @functools.cached_property
     def convolutions(self):
         """For each call of cuDNN: whether it fuses a bias, its dtype, and whether a ReLU."""
+        assert "__cudnn$conv" not in self.text, "A call that is no fusion would go uncounted."
         calls = []
         for step in self.steps:
             if name := re.search(r"kind=kCustom, calls=(%conv_[\w.]+)", step.rest):
