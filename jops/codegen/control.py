@@ -129,6 +129,24 @@ def numbered(counts: Sequence[Index]) -> Iterator[tuple[Value, tuple[Index, ...]
         number.value += 1
 
 
+@contextlib.contextmanager
+def interleaved() -> Iterator[None]:
+    """Orders the arithmetic in its body by how many steps each one waits for.
+
+    A processor looks too few steps ahead to overlap long chains that follow each other.
+    """
+    body = writing().body
+    start, depths = len(body), dict[str, int]()
+    yield
+
+    def depth(line: str) -> int:
+        name, *operands = re.findall(r"%v\d+", line)
+        depths[name] = 1 + max((depths.get(each, 0) for each in operands), default=0)
+        return depths[name]
+
+    body[start:] = sorted(body[start:], key=depth)
+
+
 def apart() -> Iterator[None]:
     """`for _ in apart()` writes its body as a function, which can only read outer values.
 

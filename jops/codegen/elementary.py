@@ -14,6 +14,7 @@ from jops.codegen.values import (
     maximum,
     minimum,
     multiply_add,
+    pinned,
     select,
 )
 
@@ -23,10 +24,10 @@ _ROUNDING = 1.5 * 2**23
 
 
 def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
-    """The constant term is first."""
+    """The constant term is first. Steps are pinned, or LLVM would undo their interleaving."""
     *others, total = map(x.like, map(float, coefficients))
     for coefficient in reversed(others):
-        total = multiply_add(total, x, coefficient)
+        total = pinned(multiply_add(total, x, coefficient))
     return total
 
 
@@ -42,9 +43,9 @@ def _past_linear(r: float) -> float:
     return (math.expm1(r) - r) / r**2 if r else 0.5
 
 
-def _reduced(x: Value, least: float) -> tuple[Value, Value]:
+def _reduced(x: Value) -> tuple[Value, Value]:
     """`(n, e)`, such that `exp(x) = 2**n * (1 + e)`. A NaN stays in `e`."""
-    x = minimum(89.0, maximum(least, x))
+    x = minimum(89.0, maximum(-104.0, x))
     shifted = multiply_add(x, 1 / math.log(2), _ROUNDING)
     n = shifted - _ROUNDING
     r = multiply_add(n, -_LOG_2[1], multiply_add(n, -_LOG_2[0], x))
@@ -62,18 +63,18 @@ def _times_power_of_two(value: Value, n: Value) -> Value:
 
 
 def exp(x: Value) -> Value:
-    n, e = _reduced(x, -104.0)
+    n, e = _reduced(x)
     return _times_power_of_two(e + 1.0, n)
 
 
 def _quick_exp(x: Value) -> Value:
     """It is zero for a result that is not normal, and infinite from 2**127.5 on."""
-    n, e = _reduced(x, -88.0)
-    return (e + 1.0) * _power_of_two(n)
+    n, e = _reduced(x)
+    return (e + 1.0) * _power_of_two(maximum(n, -127))
 
 
 def expm1(x: Value) -> Value:
-    n, e = _reduced(x, -104.0)
+    n, e = _reduced(x)
     return select(n.equals(0), e, _times_power_of_two(e + 1.0, n) - 1.0)
 
 
@@ -91,12 +92,11 @@ def _scaled_tail(t: float) -> float:
     return math.erfc(x) * math.exp(x * x) / t
 
 
-def _tail(size: Value) -> Value:
-    """`erfc` of a value that is not negative."""
-    size = minimum(11.0, size)
-    t, square = size.like(2.0) / (size + 2.0), size * size
+def _tail(x: Value) -> Value:
+    """`erfc(abs(x))`. It shares most steps of its exponential with that of its slope."""
+    t = x.like(2.0) / (abs(x) + 2.0)
     scaled = t * _polynomial(t - 0.5, _fitted(_tail_near_half, 2 / 13 - 0.5, 0.5, 9))
-    return scaled * _quick_exp(-square)
+    return scaled * _quick_exp(-(x * x))
 
 
 def _tail_near_half(offset: float) -> float:
@@ -104,7 +104,7 @@ def _tail_near_half(offset: float) -> float:
 
 
 def erfc(x: Value) -> Value:
-    tail = _tail(abs(x))
+    tail = _tail(x)
     return select(x < 0, 2.0 - tail, tail)
 
 
@@ -114,4 +114,4 @@ def _erf_over_x(square: float) -> float:
 
 def erf(x: Value) -> Value:
     near = x * _polynomial(x * x, _fitted(_erf_over_x, 0.0, 0.5625, 5))
-    return select(abs(x) < 0.75, near, intrinsic("copysign", 1.0 - _tail(abs(x)), x))
+    return select(abs(x) < 0.75, near, intrinsic("copysign", 1.0 - _tail(x), x))

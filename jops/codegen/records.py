@@ -6,6 +6,9 @@ from typing import Any
 from jops.codegen.function import writing
 from jops.codegen.values import INDEX, INT32, Index, Value, as_value, call, constant
 
+CACHE_LINE = 64
+"""In bytes."""
+
 
 def address_of(symbol: str) -> Value:
     return Value(writing().pure(f"ptrtoint ptr {symbol} to i64"), INDEX)

@@ -246,7 +246,7 @@ def pinned(vector: Value) -> Value:
         return vector
     register = "v" if target.is_x86 else "w"
     asm = f'call {vector.type} asm sideeffect "", "={register},0,~{{memory}}"({vector})'
-    return Value(writing().fresh(asm), vector.element, vector.lanes)
+    return Value(writing().pure(asm), vector.element, vector.lanes)
 
 
 def select(condition: Any, a: Any, b: Any) -> Any:

@@ -23,7 +23,7 @@ from jops.shapes.sizes import ceil_div
 _FLOATS_PER_ITEM = 2**16
 # In bytes. A processor does not foresee loads that go across several rows.
 _AHEAD = 4096
-_FEWEST_ROWS, _MOST_ROWS = 16, 512
+_TOGETHER, _FEWEST_ROWS, _MOST_ROWS = 4, 16, 512
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,8 +57,7 @@ def write(chain: Chain) -> Program:
     kernel, (*outer, rows, channels) = Kernel("chain", workers_for(chain.cycles())), chain.grid
     wanted = ceil_div(items_for(chain.cycles(), kernel.workers), math.prod(outer))
     most = min(_FLOATS_PER_ITEM // channels, ceil_div(rows, wanted), _MOST_ROWS)
-    together = 4 if formulas.cycles(chain.formula) < 16 else 2
-    height = even_piece(rows, max(most, _FEWEST_ROWS), together)
+    height = even_piece(rows, max(most, _FEWEST_ROWS), _TOGETHER)
     count = ceil_div(rows, height)
     inputs = [_repeated(kernel.input(*each), chain.grid) for each in chain.inputs]
     whole, columns, lines = {}, {}, {}
@@ -74,7 +73,7 @@ def write(chain: Chain) -> Program:
         totals = {i: each[piece][*index, 0] for i, each in columns.items()}
         for each in totals.values():
             fill(each)
-        for first, n in _row_groups(length(piece * height, height, rows), together):
+        for first, n in _row_groups(length(piece * height, height, rows), _TOGETHER):
             at = [(*index, piece * height + first + j) for j in range(n)]
             _write_rows(
                 chain,
@@ -134,7 +133,7 @@ def _write_rows(
         ]
         results = list(
             zip(
-                *(formulas.evaluate(chain.formula, each, elements) for each in operands),
+                *formulas.evaluate(chain.formula, operands, elements),
                 strict=True,
             )
         )

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 from jops.codegen import machine
 from jops.codegen.kernel import Kernel
-from jops.codegen.records import prefetch
-from jops.codegen.storage import BYTES
+from jops.codegen.records import CACHE_LINE, prefetch
+from jops.codegen.storage import BYTES, itemsize
 from jops.codegen.values import DOUBLE, FLOAT, INT32, Index, Value
 from jops.codegen.views import View
 from jops.kernels import formulas
@@ -97,6 +97,13 @@ class Epilogue:
             for each in row.within(extra).vectors():
                 prefetch(each.address())
 
+    def prefetch_onward(self, rows: Sequence[View], distance: int) -> None:
+        """What `store` will touch `distance` channels on, which no processor foresees."""
+        for view in itertools.chain(*map(self.touched, rows)):
+            size = itemsize(view.element)
+            for start in range(distance * size, 2 * distance * size, CACHE_LINE):
+                prefetch(view.address() + start, level=2)
+
     def store(self, sums: Sequence[Sequence[Value]], rows: Sequence[View]) -> None:
         """Each row of the first result gets one list of vectors. A row may be stored twice."""
         places = [
@@ -108,10 +115,7 @@ class Epilogue:
             # LLVM moves no load above a store, so the loads of a few vectors come first.
             some = places[start : start + _TOGETHER]
             inputs = [self._inputs(*each) for each in some]
-            results = [
-                formulas.evaluate(self.signature.formula, each, self.signature.results)
-                for each in inputs
-            ]
+            results = formulas.evaluate(self.signature.formula, inputs, self.signature.results)
             for (_, row, i), values in zip(some, results, strict=True):
                 targets = (row, *map(row.within, self.results[1:]))
                 for target, value in zip(targets, values, strict=True):

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from jops.codegen import elementary, machine
+from jops.codegen.control import interleaved
 from jops.codegen.storage import BYTES, DTYPES, rounded_bytes
 from jops.codegen.values import (
     FLOAT,
@@ -61,11 +62,16 @@ _COSTS = {"div": 4, "exact_div": 4, "exp": 14, "expm1": 16, "logistic": 20, "tan
 _COSTS |= {"erfc": 34, "erf": 44, "constant": 0}
 
 
-def evaluate(formula: Formula, inputs: Sequence[Value], elements: Sequence[str]) -> list[Value]:
-    """For outputs that will be stored as `elements`.
+def evaluate(
+    formula: Formula, inputs: Sequence[Sequence[Value]], elements: Sequence[str]
+) -> list[list[Value]]:
+    """For each list of `inputs`, the outputs that will be stored as `elements`."""
+    with interleaved():
+        return [_outputs(formula, each, elements) for each in inputs]
 
-    One that is an input keeps its type, so that integer sums stay exact.
-    """
+
+def _outputs(formula: Formula, inputs: Sequence[Value], elements: Sequence[str]) -> list[Value]:
+    """One that is an input keeps its type, so that integer sums stay exact."""
     last = [
         _before_storing(formula, *each) for each in zip(formula.outputs, elements, strict=True)
     ]

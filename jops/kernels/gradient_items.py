@@ -36,7 +36,7 @@ class Shares:
     @classmethod
     def of(cls, walk: Walk, workers: int, boxes: int, reading: float, widest: int) -> "Shares":
         """Those that end soonest. `reading` is the cycles to prepare a channel of a pixel."""
-        lanes, panel = machine.current().lanes, panel_for(walk.width)
+        lanes, panel = machine.current().lanes, panel_for(walk.width, is_tall=True)
         pixels, taps = math.prod(walk.grid), walk.most_taps
 
         def time(shares: Shares) -> float:

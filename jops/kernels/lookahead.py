@@ -8,13 +8,13 @@ from collections.abc import Sequence
 
 from jops.codegen.control import Variable, grid, loop
 from jops.codegen.kernel import Kernel
+from jops.codegen.records import CACHE_LINE
 from jops.codegen.storage import itemsize
 from jops.codegen.values import INDEX, Index, constant, minimum, select, splat
 from jops.codegen.views import View
 from jops.kernels.tile import LONGEST_SUM
 from jops.shapes.sizes import ceil_div
 
-_LINE = 64
 _TOGETHER = 8
 # A third of a second-level cache.
 _MOST_LINES = 5120
@@ -61,11 +61,11 @@ def _rows_last(view: View) -> View:
 
 
 def _append(view: View, lines: View, count: Variable) -> None:
-    total = ceil_div(view.shape[-1] * itemsize(view.element), _LINE)
-    offsets = constant(tuple(range(0, _TOGETHER * _LINE, _LINE)), INDEX, _TOGETHER)
+    total = ceil_div(view.shape[-1] * itemsize(view.element), CACHE_LINE)
+    offsets = constant(tuple(range(0, _TOGETHER * CACHE_LINE, CACHE_LINE)), INDEX, _TOGETHER)
     for index in grid(view.shape[:-1]):
         start = view[index].address()
         for line in loop(0, total, _TOGETHER):
             end = count.value
-            lines.narrow(0, end, _TOGETHER).store(offsets + (start + line * _LINE))
+            lines.narrow(0, end, _TOGETHER).store(offsets + (start + line * CACHE_LINE))
             count.value = minimum(end + minimum(total - line, _TOGETHER), _MOST_LINES)

@@ -63,11 +63,18 @@ def rows_of(count: int, most: int) -> int:
     return min(options, key=lambda rows: ceil_div(count, rows) * (rows + _OVERHEAD))
 
 
-def panel_for(width: int, most: int | None = None) -> int:
-    """How many channels one tile takes, of `width` in all."""
+def panel_for(width: int, most: int | None = None, is_tall: bool = False) -> int:
+    """How many channels one tile takes, of `width` in all.
+
+    A tile of one vector waits for its loads, so with few registers, threes avoid a last one.
+    They also load less than twos, but a tile that `is_tall` uses more of each cache line when
+    its rows are neighbouring channels.
+    """
     m = machine.current()
-    vectors = even_piece(ceil_div(width, m.lanes), most or m.registers // 8)
-    return vectors * m.lanes
+    vectors = ceil_div(width, m.lanes)
+    takes_threes = vectors % 3 != 1 if vectors % 2 else vectors % 3 == 0 and not is_tall
+    most = most or max(m.registers // 8, 3 * takes_threes)
+    return even_piece(vectors, most) * m.lanes
 
 
 def panel_of(view: View, number: Index, panel: int, total: int) -> View:

@@ -28,8 +28,9 @@ from jops.primitives.base import (
     merged,
     unmerged,
 )
+from jops.shapes import derivatives
 from jops.shapes.dtypes import is_inexact
-from jops.shapes.formula import Formula
+from jops.shapes.formula import PRODUCT, TRANSCENDENTAL, Formula
 from jops.shapes.geometry import ConvGeometry, ConvPass
 
 
@@ -158,19 +159,40 @@ def _jvp(
     run: Any = functools.partial(
         bind, conv_pass, given, is_partial=epilogue.is_partial, **params
     )
-    if 0 in linear.formula.pruned()[1]:
+    moved = list(itertools.compress(slopes.extras, moving[1:]))
+    reads_sums = 0 in linear.formula.pruned()[1]
+    stores_slope = reads_sums and moving[0] and not moved and _has_costly_slope(epilogue)
+    sums = None
+    if reads_sums:
+        stored = derivatives.with_slope(formula) if stores_slope else formula
+        wide = [params["out_dtype"]]
         sums, *outputs = run(
-            formula.giving([0, *formula.outputs]), (params["out_dtype"], *dtypes)
+            stored.giving([0, *stored.outputs]), (*wide, *dtypes, *wide * stores_slope)
         )
     else:
-        sums, outputs = None, run(formula, dtypes)
-    moved = list(itertools.compress(slopes.extras, moving[1:]))
+        outputs = run(formula, dtypes)
     if moving[0]:
         operands = (given.a, weights.array if weights else given.b)
         plain = Epilogue(epilogue.bias, is_partial=epilogue.is_partial)
         moved.insert(0, conv.tangent(conv_pass, operands, of_sums, epilogue=plain, **params))
-    grid = outputs[0].shape
-    return outputs, chain.of_tangents(linear, grid, (sums, *given.extras), outputs, moved)
+    grid, slope = outputs[0].shape, outputs.pop() if stores_slope else None
+    results = chain.of_tangents(linear, grid, (sums, *given.extras), outputs, moved)
+    if stores_slope:
+        # The sums are then pruned, unless another tangent reads them.
+        (results[-1],) = chain.bind(PRODUCT, grid, [(grid, dtypes[-1])], slope, *moved)
+    return outputs, results
+
+
+def _has_costly_slope(epilogue: Epilogue) -> bool:
+    """Whether the last result's is better stored than computed again from the sums.
+
+    A selection must stay, since it drops a tangent that is not finite.
+    """
+    formula = epilogue.formula
+    last, inputs = formula.giving(formula.outputs[-1:]).pruned()
+    ops = {step.op for step in last.steps} - {"constant", "add", "sub", "mul", "div", "neg"}
+    is_smooth = ops <= set(TRANSCENDENTAL) and is_inexact(epilogue.dtypes[-1])
+    return bool(ops) and is_smooth and 0 in inputs
 
 
 def _batch(operands: Any, axes: Any, **params: Any) -> Any:

@@ -81,6 +81,16 @@ def tangents(
     return _without_zeros(tape, [slopes[each] for each in formula.outputs])
 
 
+def with_slope(formula: Formula) -> Formula:
+    """With one more output: the slope of the last one along the first input."""
+    last = formula.giving(formula.outputs[-1:])
+    linear, _ = tangents(last, (True, *[False] * (formula.inputs - 1)), None)
+    tape, inputs = Tape(formula.inputs), range(formula.inputs)
+    values = tape.copy(formula, inputs)
+    slope = tape.apply(linear, *inputs, 0.0, 1.0)
+    return tape.formula(*(values[i] for i in formula.outputs), slope)
+
+
 @functools.lru_cache(maxsize=1024)
 def cotangents(
     formula: Formula, wanted: tuple[bool, ...], given: tuple[bool, ...]

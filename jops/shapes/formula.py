@@ -11,9 +11,10 @@ type Operand = int | float
 """The number of a value, or a float that stands for itself."""
 
 COMPARISONS = ("gt", "ge", "lt", "le", "eq", "ne")
+TRANSCENDENTAL = ("exp", "expm1", "logistic", "tanh", "erf", "erfc")
 OPS = (
     *("add", "sub", "mul", "div", "neg", "abs", "max", "min", "round"),
-    *("exp", "expm1", "logistic", "tanh", "erf", "erfc"),
+    *TRANSCENDENTAL,
     *(*COMPARISONS, "and", "or", "select", "relu", "relu6", "exact_div"),
 )
 """They are named as in `lax`. `exact_div` may not become a product with a reciprocal."""
@@ -61,7 +62,7 @@ class Formula:
 
 
 IDENTITY = Formula(1, (), (0,))
-SUM = Formula(2, (Step("add", (0, 1)),), (2,))
+SUM, PRODUCT = (Formula(2, (Step(op, (0, 1)),), (2,)) for op in ("add", "mul"))
 
 
 class Tape:

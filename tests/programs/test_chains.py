@@ -200,3 +200,26 @@ def test_a_slope_is_read_from_the_sum_that_the_next_skip_needs(rng):
     jax.tree.map(close, step(ws, x), jax.grad(blocks)(ws, x))
     calls = re.findall(r"@jops_direct_[0-9a-f]{24}.*-> (.*)", step.lower(ws, x).as_text())
     assert max(results.count("2x300x32") for results in calls) == 2
+
+
+@pytest.mark.parametrize(
+    "activation",
+    [jax.nn.silu, jax.nn.gelu, functools.partial(jax.nn.gelu, approximate=False), jax.nn.elu],
+)
+def test_a_stored_slope_gives_each_order_of_derivative_in_no_more_memory(rng, activation):
+    def layers(ws, x):
+        y = activation(jax.lax.conv(x, ws[0], (1,), "SAME") + ws[2])
+        return jax.lax.conv(y, ws[1], (1,), "SAME")
+
+    ws = normal(rng, 48, 16, 1) / 4, normal(rng, 16, 48, 1) / 6, normal(rng, 1, 48, 1)
+    x = normal(rng, 2, 16, 300)
+
+    def orders(f):
+        first = jax.grad(loss(f), (0, 1))
+        return first, jax.grad(lambda ws, x: (first(ws, x)[1] ** 2).sum() * 1e6)
+
+    for ours, stock in zip(orders(jops.accelerate(layers)), orders(layers), strict=True):
+        jax.tree.map(close, jax.jit(ours)(ws, x), jax.jit(stock)(ws, x))
+    text = jax.jit(jax.grad(loss(jops.accelerate(layers)))).lower(ws, x).as_text()
+    calls = re.findall(r"@jops_direct_[0-9a-f]{24}.*-> (.*)", text)
+    assert max(results.count("2x300x48") for results in calls) <= 2

@@ -33,7 +33,7 @@ class Products:
         lookahead: Lookahead | None = None,
     ) -> None:
         self._words, self._lookahead = words, lookahead
-        self._shares, self._panel = shares, panel_for(shares.walk.width)
+        self._shares, self._panel = shares, panel_for(shares.walk.width, is_tall=True)
         self._pixels = even_piece(pixels, LONGEST_SUM)
         self._packed = kernel.scratch((self._pixels, self._panel))
         self._tables = [kernel.table(shares.walk.most_taps * shares.depth) for _ in range(2)]

@@ -32,6 +32,8 @@ from jops.shapes.layout import Shape
 from jops.shapes.sizes import ceil_div
 
 _SHALLOW = 32
+# In floats. A larger target has left the caches since its memory was last used.
+_CACHED = 2**21
 
 
 def products_per_target(walk: Walk, along_depth: bool) -> float:
@@ -240,12 +242,15 @@ class Products:
         ends: tuple[Index, Index],
     ) -> None:
         b, (pixels, width), (is_first, is_last) = self._blocking, target.shape, ends
+        is_large = math.prod(b.walk.target_shape) > _CACHED and b.panels > 1
         for first in loop(0, pixels, self._rows):
             # The rows of a last tile that are not needed repeat the last pixel.
             rows = [minimum(first + i, pixels - 1) if i else first for i in range(self._rows)]
             operands = [runs[row] for row in rows], packed, width
             for _ in when(epilogue.has_whole_extras and is_last):
                 epilogue.prefetch([target[row] for row in rows])
+            for _ in when(is_large and is_last):
+                epilogue.prefetch_onward([target[row] for row in rows], b.panel)
             sums = (
                 inner_products(*operands)
                 if b.along_depth

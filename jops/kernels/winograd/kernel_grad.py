@@ -45,7 +45,7 @@ class _KernelGrad:
         )
         # Transforms count for more here, since the products are fewer.
         self.shares = Shares.of(walk, kernel.workers, self.boxes.count, 30 / lanes, widest=128)
-        self.panel, pitch = panel_for(walk.width), pitch_for(self.shares.depth)
+        self.panel, pitch = panel_for(walk.width, is_tall=True), pitch_for(self.shares.depth)
         self.height = rows_for(self.panel // lanes)
         self.rows = even_piece(self.shares.depth, _ROWS, self.height)
         self.cells = Cells(
