@@ -6,8 +6,9 @@ from typing import Any
 
 import jax
 
-from jops.programs import snapshots
+from jops.programs import slicing, snapshots
 from jops.programs.constants import Program
+from jops.programs.interception import unfused
 
 
 def freeze(fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -16,7 +17,7 @@ def freeze(fn: Callable[..., Any]) -> Callable[..., Any]:
     It is accelerated, and whatever depends only on the weights is evaluated once. A scale or
     shift of each channel, such as a batch norm however it is written, is folded into the
     convolution before it. On a CPU the weights are also packed once for the kernels, but an
-    export holds them unpacked.
+    export holds them unpacked. Layers with large results run on slices of the batch there.
 
     Args:
         fn: A module of Flax NNX, Equinox or Keras, a method of one, or a partial such as
@@ -44,7 +45,10 @@ def over_arrays(run: Callable[..., Any], model: Callable[..., Any]) -> Callable[
 
     @functools.partial(jax.jit, static_argnums=0)
     def frozen(others: snapshots.Others, *arrays: jax.Array) -> Any:
-        return run(functools.partial(others.call, model), arrays)
+        function = functools.partial(others.call, model)
+        if unfused.value:
+            return run(function, arrays)
+        return slicing.run(lambda *xs: run(function, xs), arrays)
 
     def call(*args: Any, **kwargs: Any) -> Any:
         arrays, others = snapshots.split_arrays((args, kwargs))
