@@ -167,10 +167,11 @@ class Value:
         return result.computed(f"bitcast {self} to {result.type}")
 
     def view(self, element: str) -> "Value":
-        """The same bits as another type of their size."""
-        return self.computed(
-            f"bitcast {self} to {Value('', element, self.lanes).type}", element
-        )
+        """The same bits as another type, in as many lanes as they fill."""
+        if element == self.element:
+            return self
+        result = Value("", element, self.lanes * _BITS[self.element] // _BITS[element])
+        return result.computed(f"bitcast {self} to {result.type}")
 
 
 type Index = Any
@@ -233,6 +234,8 @@ def intrinsic(name: str, *operands: Any) -> Value:
 
 
 def multiply_add(a: Any, b: Any, c: Any) -> Value:
+    if isinstance(a, Value) and not a.is_float:
+        return a * b + c
     return intrinsic("fmuladd", a, b, c)
 
 

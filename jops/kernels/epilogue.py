@@ -83,6 +83,11 @@ class Epilogue:
         return dataclasses.replace(self, bias=bias, extras=tuple(extras))
 
     @property
+    def padding(self) -> Index:
+        """A source that is not in words has had its zero point taken from it."""
+        return self.zero_point.broadcast() if self.zero_point and self.signature.words else 0
+
+    @property
     def has_whole_extras(self) -> bool:
         return any(x.ndim > 1 for x in self.extras)
 

@@ -17,11 +17,11 @@ def pick(rng, *choices):
     return choices[rng.integers(len(choices))]
 
 
-def checked(rng):
+def checked(rng, has_dots=True):
     """This processor, as if it had other vectors and threads, with every address checked."""
     lanes, registers = pick(rng, (4, 32), (8, 16), (16, 32), (16, 32))
     changes = {"lanes": lanes, "registers": registers, "workers": pick(rng, 1, 2, 5, 64)}
-    if rng.random() < 0.3:
+    if rng.random() < 0.3 or not has_dots:
         changes["features"] = re.sub(
             r"\+(avx\w*vnni|avx512bf16|i8mm)", r"-\1", machine.host().features
         )

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jops.codegen import machine
 from jops.codegen.kernel import Kernel
 from jops.kernels.pools import gather, scatter
 from jops.lowerings.conv import select
@@ -44,7 +45,7 @@ def check_passes(rng, name, g):
             check_epilogue(rng, name, task, a, b, exact)
 
 
-def run(rng, name, task, epilogue, a, b, bias=None, zero_point=None, extras=()):
+def run(rng, name, task, epilogue, a, b, bias=None, zero_point=None, extras=(), has_dots=True):
     """Fixed weights stay NumPy's."""
 
     @jax.jit
@@ -52,7 +53,7 @@ def run(rng, name, task, epilogue, a, b, bias=None, zero_point=None, extras=()):
         fixed = given._replace(b=b) if task.has_fixed_weights else given
         return select.run(task, name, epilogue, fixed)
 
-    with cases.checked(rng):
+    with cases.checked(rng, has_dots):
         return step(Operands(a, b, bias, zero_point, extras))
 
 
@@ -103,6 +104,38 @@ def test_bytes_are_summed_exactly(rng, name, sample):
     task = dataclasses.replace(task, conv_pass=ConvPass.INPUT_GRAD)
     (dx,) = run(rng, name, task, Epilogue(), dy, w)
     np.testing.assert_array_equal(dx, oracle.conv_grads(x, w, dy, **options)[0])
+
+
+def check_transformed_bytes(rng, g, x, w, zero, is_fixed):
+    if not machine.host().is_x86:
+        pytest.skip("Only x86 multiplies bytes as int16.")
+    g = dataclasses.replace(g, dtype=np.dtype(np.int8))
+    task = dataclasses.replace(
+        cases.problem(ConvPass.FORWARD, g), out_dtype=g.sum_dtype, has_fixed_weights=is_fixed
+    )
+    zeros = None, np.array([zero], np.int32)
+    (y,) = run(rng, "winograd", task, Epilogue(zero_point=True), x, w, *zeros, has_dots=False)
+    options = cases.options_of(g.windows) | {"groups": g.groups}
+    np.testing.assert_array_equal(y, oracle.conv(x.astype(int) - zero, w, **options))
+
+
+@pytest.mark.parametrize("sample", range(24))
+def test_transformed_bytes_are_summed_exactly(rng, sample):
+    sizes, sliding = cases.windows(rng, centred=True)
+    groups, depth = cases.pick(rng, (1, 7), (1, 32), (1, 70), (3, 10))
+    g = cases.geometry_of(2, sizes, sliding, groups, depth, cases.pick(rng, 5, 24, 40))
+    # Transforms are largest for bytes at the ends of their range.
+    dtype = cases.pick(rng, np.int8, np.uint8)
+    x = rng.choice([np.iinfo(dtype).min, np.iinfo(dtype).max], g.shape("x")).astype(dtype)
+    w = rng.choice([-128, 127], g.shape("w")).astype(np.int8)
+    check_transformed_bytes(rng, g, x, w, cases.pick(rng, 0, 3, 127), sample % 2)
+
+
+@pytest.mark.parametrize("depth", [114, 116, 456, 458, 1826, 1828])
+def test_the_largest_sums_of_transformed_bytes(rng, depth):
+    g = cases.geometry_of(2, (24, 24), (Window(3, 1, 1, 1, 1),) * 2, 1, depth, 16)
+    w = np.broadcast_to(np.int8([-128, 127] * 8), g.shape("w")).copy()
+    check_transformed_bytes(rng, g, np.full(g.shape("x"), 255, np.uint8), w, 0, True)
 
 
 @pytest.mark.parametrize("sample", range(24))

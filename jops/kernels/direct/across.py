@@ -76,8 +76,7 @@ def write_across(walk: Walk, signature: Signature) -> Program:
         if lookahead:
             lookahead.ask("weights")
             lookahead.ask("cells", patch.region(arrays.source, coming))
-        zero = arrays.epilogue.zero_point if signature.words else None
-        cells = patch.read(arrays.source, box, padding=zero.broadcast() if zero else 0)
+        cells = patch.read(arrays.source, box, padding=arrays.epilogue.padding)
         for phase in grid(walk.phases):
             target = arrays.targets_of(box, phase)
             windows = patch.windows(cells, target.shape[1:-1], phase)

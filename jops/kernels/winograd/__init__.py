@@ -2,6 +2,6 @@
 
 from jops.kernels.winograd.across import write_across
 from jops.kernels.winograd.kernel_grad import write_kernel_grad
-from jops.kernels.winograd.tiling import cheapest, streaming
+from jops.kernels.winograd.tiling import Tiling, cheapest, streaming
 
-__all__ = ["cheapest", "streaming", "write_across", "write_kernel_grad"]
+__all__ = ["Tiling", "cheapest", "streaming", "write_across", "write_kernel_grad"]

@@ -7,12 +7,12 @@ import functools
 import math
 
 from jops.codegen import machine
-from jops.codegen.control import Variable, apart, grid, loop, numbered, unravel, when
+from jops.codegen.control import apart, grid, loop, numbered, unravel, when
 from jops.codegen.kernel import Kernel, Program, workers_for
-from jops.codegen.values import Index, Value, equal, maximum, select
-from jops.codegen.views import Listing, View
+from jops.codegen.values import Index, Value, equal, select
+from jops.codegen.views import View
 from jops.kernels.boxes import CACHE, Boxes, even_piece, items_for, length
-from jops.kernels.direct.products import Blocking, Products
+from jops.kernels.direct.products import Blocking
 from jops.kernels.epilogue import Epilogue, Signature
 from jops.kernels.lookahead import Lookahead
 from jops.kernels.operands import Operands
@@ -27,10 +27,11 @@ from jops.kernels.tile import (
     rows_for,
     rows_of,
 )
-from jops.kernels.winograd.cells import Cells, list_pixels
-from jops.kernels.winograd.matrices import reader, transform
+from jops.kernels.winograd.cells import Cells, MeasuredCells
+from jops.kernels.winograd.guard import Guard
+from jops.kernels.winograd.matrices import divided, reader, transform
 from jops.kernels.winograd.tiling import Tiling
-from jops.kernels.winograd.weights import Weights
+from jops.kernels.winograd.weights import MeasuredWeights, Weights
 from jops.shapes.sizes import ceil_div
 
 _TILES = 24
@@ -87,14 +88,20 @@ class _Across:
         self.boxes, self.panel, is_shared = _shares(tiling, kernel.workers)
         self.panels = ceil_div(walk.width, self.panel)
         channels = even_piece(walk.depth, LONGEST_SUM // 3 if is_shared else 32, lanes)
-        self.weights = Weights(kernel, tiling, channels, self.panel)
-        self.cells = Cells(
-            kernel,
-            tiling,
-            self.boxes.shape,
-            ceil_div(walk.depth, lanes) * lanes,
-            by_length=True,
+        self.weights = (Weights if tiling.is_exact else MeasuredWeights)(
+            kernel, tiling, channels, self.panel
         )
+        self.words, cells = (
+            signature.words,
+            (kernel, tiling, self.boxes.shape, ceil_div(walk.depth, lanes) * lanes),
+        )
+        self.guard = None
+        if not tiling.is_exact:
+            blocking = Blocking(walk, False, False, self.panel, signature)
+            self.guard = Guard(
+                kernel, tiling, MeasuredCells(*cells, by_length=True), blocking, self.boxes
+            )
+        self.cells = self.guard.cells if self.guard else Cells(*cells)
 
         tiles = math.prod(tiling.counts(tiling.rounded_up(self.boxes.shape)))
         self.rows = rows_of(tiles, rows_for(self.panel // lanes))
@@ -104,17 +111,12 @@ class _Across:
         # They are in the order of the products, since they may not fit the cache.
         pitch = ceil_div(channels, lanes) * lanes
         self.inputs = kernel.scratch((*self.weights.blocks, *tiling.points, slots, pitch))
-        self.sums = kernel.scratch((*tiling.points, slots, self.panel))
-        self.spreads = kernel.scratch((slots,))
+        self.sums = kernel.scratch((*tiling.points, slots, self.panel), signature.sums)
         self.between = kernel.scratch((*tiling.points, lanes))
         self.share = ceil_div(
             self.panels, ceil_div(kernel.workers, self.boxes.count * walk.groups)
         )
         """The panels in one item. Each item transforms its cells anew, so there are few."""
-        self.direct = Products(
-            kernel, Blocking(walk, False, False, self.panel, signature), self.boxes.size
-        )
-        self.tables = [kernel.table(self.boxes.size) for _ in range(2)]
         self.lookahead = Lookahead(kernel, ("weights", "targets", "cells"))
         self.shared: tuple[View, View] | None = None
         if is_shared or signature.has_fixed_weights:
@@ -144,7 +146,12 @@ class _Across:
         for arrays, box, group, panels, coming in items:
             self.lookahead.ask("weights")
             self.lookahead.ask("cells", self.cells.patch.region(arrays.source, coming))
-            cells = self.cells.read(arrays.source, box)
+            if self.guard:
+                cells = self.guard.cells.read(arrays.source, box)
+            else:
+                cells = self.cells.patch.read(
+                    arrays.source, box, padding=arrays.epilogue.padding
+                )
             for phase in grid(walk.phases):
                 target = arrays.targets_of(box, phase)
                 windows = self.cells.patch.windows(cells, target.shape[1:-1], phase)
@@ -153,7 +160,8 @@ class _Across:
                     self.cells.transform(
                         windows, tile, self.inputs[..., slot, :].transpose(2, 3)
                     )
-                widest, is_measured = Variable(self.cells.widest_spread()), Variable(False)
+                if self.guard:
+                    self.guard.start()
                 for panel in loop(*panels):
                     touched = arrays.epilogue.touched(self._panel_of(target, panel))
                     self.lookahead.ask("targets", *touched)
@@ -161,14 +169,10 @@ class _Across:
                     for slot, tile in numbered(tiles):
                         outputs = tiling.square(tiling.tile(target, tile))
                         self._finish(self.sums[:, :, slot], outputs, arrays.epilogue, panel)
-                    for _ in when(~(is_measured.value | (widest.value < tolerance))):
-                        widest.value, is_measured.value = self._measure(target, phase), True
-                    for _ in when(~(widest.value < tolerance)):
-                        uneven, outputs = self._uneven(windows, target, tolerance)
-                        for _ in when(uneven.shape[0] > 0):
-                            self.direct.write(
-                                uneven, outputs, arrays, (group, phase), iter([panel])
-                            )
+                    if self.guard:
+                        self.guard.redo(
+                            windows, target, arrays, (group, phase, panel), tolerance
+                        )
         return kernel.finish()
 
     def _multiply(self, arrays: Operands, index: tuple[Index, ...], tiles: Index) -> Value:
@@ -214,7 +218,7 @@ class _Across:
                 else:
                     start = _TILES_AHEAD * self.rows * self.inputs.shape[-1]
                     ahead.append(rows[0].onward(start, (1, 0), (depth, self.rows)))
-                product(rows, matrix, width, ahead=ahead).add_to(totals, restart=is_first)
+                product(rows, matrix, width, self.words, ahead).add_to(totals, restart=is_first)
 
     def _finish(self, sums: View, outputs: View, epilogue: Epilogue, panel: Index) -> None:
         lanes, total = machine.current().lanes, self.tiling.walk.width
@@ -222,37 +226,22 @@ class _Across:
         for start in loop(0, length(first, self.panel, total), lanes):
             channels = first + start, length(first + start, lanes, total)
             store = functools.partial(
-                _store, outputs.narrow(2, *channels), epilogue.narrow(*channels)
+                _store,
+                self.tiling.scale,
+                outputs.narrow(2, *channels),
+                epilogue.narrow(*channels),
             )
             matrices = [matrix.T for matrix in self.tiling.matrices("outputs")]
             points = reader(sums.narrow(2, start, lanes))
-            transform(matrices, points, store, self.between, outputs.shape[0])
-
-    def _measure(self, target: View, phase: Index) -> Value:
-        """Stores the spread of each tile, and gives the widest."""
-        widest = Variable(0.0)
-        for slot, tile in numbered(self.tiling.counts(target.shape[:-1])):
-            spread = self.cells.spread(target.shape[1:-1], phase, tile)
-            self.spreads[slot].set(spread)
-            widest.value = maximum(spread, widest.value)
-        return widest.value
-
-    def _uneven(self, windows: View, target: View, tolerance: Value) -> list[View]:
-        """The windows and the targets of the tiles that need direct sums."""
-        axes = self.tiling.walk.rank + 1
-        lists = [
-            Listing(v, 0, axes, t) for v, t in zip((windows, target), self.tables, strict=True)
-        ]
-        for slot, tile in numbered(self.tiling.counts(target.shape[:-1])):
-            for _ in when(~(self.spreads[slot].get() < tolerance)):
-                list_pixels(self.tiling, target, tile, lists)
-        return [each.view() for each in lists]
+            transform(matrices, points, store, self.between, outputs.shape[0], sums.element)
 
 
-def _store(outputs: View, epilogue: Epilogue, row: Index, vectors: list[Value]) -> None:
+def _store(
+    scale: int, outputs: View, epilogue: Epilogue, row: Index, vectors: list[Value]
+) -> None:
     for j, vector in enumerate(vectors):
         for _ in when(j == 0 or j < outputs.shape[1]):
-            epilogue.store([[vector]], [outputs[row, j]])
+            epilogue.store([[divided(vector, scale)]], [outputs[row, j]])
 
 
 def write_across(tiling: Tiling, signature: Signature) -> Program:

@@ -43,7 +43,38 @@ _UNROLLED = 9
 
 
 class Cells:
-    """A patch, and the size of the largest channel in each of its cells.
+    """A patch that holds whole tiles."""
+
+    def __init__(self, kernel: Kernel, tiling: Tiling, box: Shape, pitch: int) -> None:
+        self._tiling, spare = tiling, [each.spare for each in tiling.axes]
+        self.patch = Patch(kernel, tiling.walk.axes, tiling.rounded_up(box), pitch, spare)
+        self._between = kernel.scratch((*tiling.points, machine.current().lanes))
+
+    def transform(self, windows: View, tile: Sequence[Index], target: View) -> None:
+        """Writes `(*points, folds, chunks, channels of a chunk)` for one tile."""
+        tiling, lanes = self._tiling, machine.current().lanes
+        windows = tiling.tile(windows, tile)
+        for fold in loop(target.shape[2]):
+            cells = tiling.cells(windows, fold)
+            for start in loop(0, cells.shape[-1], lanes):
+                chunk, first = (
+                    unravel(start, target.shape[3:]) if target.shape[3] > 1 else (0, start)
+                )
+                source, points = (
+                    cells.narrow(2, start, lanes),
+                    target[:, :, fold, chunk].narrow(2, first, lanes),
+                )
+                transform(
+                    tiling.matrices("cells"),
+                    reader(source),
+                    writer(points),
+                    self._between,
+                    element=tiling.element,
+                )
+
+
+class MeasuredCells(Cells):
+    """With the size of the largest channel in each cell.
 
     A spread is the largest cell over the largest channel of the weakest window. With
     `by_length`, the first is measured as a vector of channels.
@@ -52,11 +83,9 @@ class Cells:
     def __init__(
         self, kernel: Kernel, tiling: Tiling, box: Shape, pitch: int, by_length: bool = False
     ) -> None:
-        self._tiling, spare = tiling, [each.spare for each in tiling.axes]
-        self.patch = Patch(kernel, tiling.walk.axes, tiling.rounded_up(box), pitch, spare)
+        super().__init__(kernel, tiling, box, pitch)
         self._by_length = by_length
         self._sizes = kernel.scratch((*self.patch.shape, 1 + by_length), INT32)
-        self._between = kernel.scratch((*tiling.points, machine.current().lanes))
 
     def read(self, source: View, box: Box) -> View:
         self._least, self._most = (Variable(constant(n, INT32)) for n in (_ABSOLUTE, 0))
@@ -108,24 +137,6 @@ class Cells:
             row = (cells[i, j].load() - first for j in range(tiling.points[1]))
             total.value = _mixed(total.value, functools.reduce(_mixed, row))
         return reduce_lanes(total.value, _mixed).view(INT32)
-
-    def transform(self, windows: View, tile: Sequence[Index], target: View) -> None:
-        """Writes `(*points, folds, chunks, channels of a chunk)` for one tile."""
-        tiling, lanes = self._tiling, machine.current().lanes
-        windows = tiling.tile(windows, tile)
-        for fold in loop(target.shape[2]):
-            cells = tiling.cells(windows, fold)
-            for start in loop(0, cells.shape[-1], lanes):
-                chunk, first = (
-                    unravel(start, target.shape[3:]) if target.shape[3] > 1 else (0, start)
-                )
-                source, points = (
-                    cells.narrow(2, start, lanes),
-                    target[:, :, fold, chunk].narrow(2, first, lanes),
-                )
-                transform(
-                    tiling.matrices("cells"), reader(source), writer(points), self._between
-                )
 
 
 def _mixed(a: Value, b: Value) -> Value:

@@ -17,7 +17,7 @@ from jops.kernels.gradient_items import Shares, each_box
 from jops.kernels.lookahead import Lookahead
 from jops.kernels.patch import copying_cost, pitch_for
 from jops.kernels.tile import following, panel_for, panel_widths, product, rows_for
-from jops.kernels.winograd.cells import Cells, list_pixels
+from jops.kernels.winograd.cells import MeasuredCells, list_pixels
 from jops.kernels.winograd.matrices import reader, transform, writer
 from jops.kernels.winograd.tiling import Tiling
 from jops.shapes.sizes import ceil_div
@@ -48,7 +48,7 @@ class _KernelGrad:
         self.panel, pitch = panel_for(walk.width, is_tall=True), pitch_for(self.shares.depth)
         self.height = rows_for(self.panel // lanes)
         self.rows = even_piece(self.shares.depth, _ROWS, self.height)
-        self.cells = Cells(
+        self.cells = MeasuredCells(
             kernel, tiling, self.boxes.shape, ceil_div(self.shares.depth, lanes) * lanes
         )
         slots, folds = tiles(self.boxes) + ceil_div(self.height, pitch), math.prod(tiling.folds)

@@ -2,13 +2,14 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from jops.codegen.control import loop
-from jops.codegen.values import Index, Value, multiply_add
+from jops.codegen.values import FLOAT, Index, Value, multiply_add
 from jops.codegen.views import View
 
 # Infinity is one more. These round least, and most come in pairs that share their sums.
@@ -19,14 +20,17 @@ _POINTS = {
     8: (0, 1, -1, 0.5, -0.5, 2, -2),
 }
 POINT_COUNTS = tuple(_POINTS)
+_WHOLE_POINTS = (0, 1, -1, 2, -2)
+WHOLE_POINT_COUNTS = (4, 5, 6)
 
 
 class Matrices(NamedTuple):
-    """`y = outputs.T @ ((taps @ w) * (cells @ x))`. Each has a row for each point."""
+    """`scale * y = outputs.T @ ((taps @ w) * (cells @ x))`. Each has a row for each point."""
 
     outputs: np.ndarray
     taps: np.ndarray
     cells: np.ndarray
+    scale: int = 1
 
     @property
     def error_growth(self) -> float:
@@ -37,21 +41,34 @@ class Matrices(NamedTuple):
 
 
 @functools.cache
-def matrices(outputs: int, taps: int) -> Matrices:
+def matrices(outputs: int, taps: int, are_whole: bool = False) -> Matrices:
     """By Toom and Cook: evaluate two polynomials at the points, multiply, and interpolate."""
     count = outputs + taps - 1
     if count == 1:
-        return Matrices(*[np.ones((1, 1))] * 3)
+        return Matrices(one := np.ones((1, 1)), one, one)
 
     def evaluation(terms: int) -> np.ndarray:
-        finite = np.vander(np.array(_POINTS[count], float), terms, increasing=True)
+        points = _WHOLE_POINTS[: count - 1] if are_whole else _POINTS[count]
+        finite = np.vander(np.array(points, float), terms, increasing=True)
         return np.vstack([finite, np.eye(terms)[-1]])
 
     interpolation = np.linalg.inv(evaluation(count)).T
     # With a leading coefficient of 1, each row for the cells is exact in float32.
     leading = np.array([row[abs(row) > 1e-9][-1] for row in interpolation])[:, None]
     cells = np.round(interpolation / leading * 2**20) / 2**20
-    return Matrices(evaluation(outputs), evaluation(taps) * leading, cells)
+    if not are_whole:
+        return Matrices(evaluation(outputs), evaluation(taps) * leading, cells)
+    scale = math.lcm(*np.rint(1 / leading).astype(int).ravel())
+    # The last point's factor is the largest, and would take the weights past 16 bits.
+    last = np.where(np.arange(count)[:, None] == count - 1, scale, 1)
+    weights = np.rint(evaluation(taps) * leading * scale / last)
+    return Matrices(evaluation(outputs) * last, weights, cells, scale)
+
+
+def divided(multiple: Value, scale: int) -> Value:
+    """The quotient, of a `multiple` of `scale` that may have wrapped around."""
+    shift = (scale & -scale).bit_length() - 1
+    return multiple * pow(scale >> shift, -1, 2**32) >> shift
 
 
 def _combination(terms: Iterable[tuple[float, Value]]) -> Value:
@@ -106,21 +123,27 @@ def transform(
     write: Callable[[Index, list[Value]], None],
     between: View,
     rows: Index = None,
+    element: str = FLOAT,
 ) -> None:
-    """Applies one matrix along each of two axes of vectors.
+    """Applies one matrix along each of two axes of vectors, whose bits are those of `element`.
 
     `read(i, j)` gives a vector, and `write(i, vectors)` takes each of the first `rows` rows.
     Loops through the memory `between` compile far faster than the whole square in registers.
     """
+
+    def times(matrix: np.ndarray, vectors: Iterable[Value]) -> list[Value]:
+        return _times(matrix, [each.view(element) for each in vectors])
+
     first, second = pair
     if first.size == 1:
-        write(0, _times(second, [read(0, j) for j in range(second.shape[1])]))
+        write(0, times(second, (read(0, j) for j in range(second.shape[1]))))
         return
     for j in loop(second.shape[1]):
-        for i, value in enumerate(_times(first, [read(i, j) for i in range(first.shape[1])])):
-            between[i, j].store(value)
+        column = [read(i, j) for i in range(first.shape[1])]
+        for i, value in enumerate(times(first, column)):
+            between[i, j].store(value.view(FLOAT))
     for i in loop(len(first) if rows is None else rows):
-        write(i, _times(second, [between[i, j].load() for j in range(second.shape[1])]))
+        write(i, times(second, [between[i, j].load() for j in range(second.shape[1])]))
 
 
 def reader(square: View) -> Callable[[Index, Index], Value]:
@@ -130,6 +153,6 @@ def reader(square: View) -> Callable[[Index, Index], Value]:
 def writer(square: View) -> Callable[[Index, list[Value]], None]:
     def write(i: Index, vectors: list[Value]) -> None:
         for j, vector in enumerate(vectors):
-            square[i, j].store(vector)
+            square[i, j].store(vector.view(FLOAT))
 
     return write

@@ -14,10 +14,10 @@ import numpy as np
 
 from jops.codegen import machine
 from jops.codegen.control import unravel
-from jops.codegen.values import Index, every, minimum, select
+from jops.codegen.values import FLOAT, INT16, Index, every, minimum, select
 from jops.codegen.views import View
 from jops.kernels.walk import Axis, Walk
-from jops.kernels.winograd.matrices import POINT_COUNTS, Matrices, matrices
+from jops.kernels.winograd.matrices import POINT_COUNTS, WHOLE_POINT_COUNTS, Matrices, matrices
 from jops.shapes.layout import Shape
 from jops.shapes.sizes import ceil_div
 
@@ -35,6 +35,7 @@ class AxisTiling:
     axis: Axis
     outputs: int = 1
     taps: int = 1
+    is_exact: bool = False
 
     @property
     def points(self) -> int:
@@ -42,7 +43,7 @@ class AxisTiling:
 
     @property
     def matrices(self) -> Matrices:
-        return matrices(self.outputs, self.taps)
+        return matrices(self.outputs, self.taps, self.is_exact)
 
     @property
     def _common(self) -> int:
@@ -99,13 +100,13 @@ def is_centred(axis: Axis) -> bool:
     return w.low == w.high > 0 and w.span - w.stride <= 2 * w.low < w.span
 
 
-def _options(axis: Axis) -> Iterator[AxisTiling]:
+def _options(axis: Axis, is_exact: bool) -> Iterator[AxisTiling]:
     yield AxisTiling(axis)
     # The cells under a long dilation would not fit a cache.
-    if is_centred(axis) and axis.window.dilation <= 32 and axis.stride <= 4:
-        for points in POINT_COUNTS:
+    if (is_exact or is_centred(axis)) and axis.window.dilation <= 32 and axis.stride <= 4:
+        for points in WHOLE_POINT_COUNTS if is_exact else POINT_COUNTS:
             for taps in range(2, min(points, axis.most_taps + 1)):
-                yield AxisTiling(axis, points - taps + 1, taps)
+                yield AxisTiling(axis, points - taps + 1, taps, is_exact)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -142,6 +143,31 @@ class Tiling:
     @property
     def error_growth(self) -> float:
         return math.prod(each.matrices.error_growth for each in self.axes)
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether its channels are words of two bytes, which are transformed as int16."""
+        return self.axes[self.pair[1]].is_exact
+
+    @property
+    def element(self) -> str:
+        """That of transformed cells and weights."""
+        return INT16 if self.is_exact else FLOAT
+
+    @property
+    def scale(self) -> int:
+        return math.prod(each.matrices.scale for each in self.axes)
+
+    @property
+    def overflows(self) -> bool:
+        """Whether some bytes would give a wrong sum. Sums wrap, and then lose some low bits."""
+        cells, taps = (
+            math.prod(abs(each).sum(1).max() for each in self.matrices(name))
+            for name in ("cells", "taps")
+        )
+        largest = 255 * 128 * 2 * self.walk.depth * self.walk.most_taps
+        bits = self.scale & -self.scale
+        return max(255 * cells, 128 * taps) >= 2**15 or largest * bits >= 2**31
 
     def counts(self, sizes: Sequence[Index]) -> list[Index]:
         """The tiles along each axis of `(samples, *positions)`."""
@@ -221,7 +247,8 @@ def streaming(floats: int) -> float:
 
 @functools.lru_cache(maxsize=256)
 def _cheapest(walk: Walk, has_fixed_weights: bool, _: machine.Machine) -> Tiling | None:
-    options = [list(_options(axis)) for axis in walk.axes]
+    is_exact = walk.geometry.dtype == np.int8
+    options = [list(_options(axis, is_exact)) for axis in walk.axes]
     # More than three axes with a choice would give too many tilings to try.
     for choices in [each for each in options if len(each) > 1][:-3]:
         del choices[1:]
@@ -233,8 +260,10 @@ def _cheapest(walk: Walk, has_fixed_weights: bool, _: machine.Machine) -> Tiling
         is_small = len(points) == 1 or (len(points) == 2 and max(points) ** 2 <= _MOST_POINTS)
         if is_small and depth <= _MOST_DEPTH:
             tilings.append(Tiling(walk, axes, has_fixed_weights))
-    return min(tilings, key=Tiling.cycles, default=None)
+    fitting = (each for each in tilings if not (is_exact and each.overflows))
+    return min(fitting, key=Tiling.cycles, default=None)
 
 
 def cheapest(walk: Walk, has_fixed_weights: bool = False) -> Tiling | None:
+    """The channels of a walk over bytes are counted in words of two."""
     return _cheapest(walk, has_fixed_weights, machine.current())

@@ -1,6 +1,7 @@
 """Transforms weights, and finds how uneven a tile they can be trusted with."""
 
 import math
+from typing import Any
 
 from jops.codegen import machine
 from jops.codegen.control import Variable, grid, loop, when
@@ -45,12 +46,9 @@ class Weights:
         taps = [matrix.shape[1] for matrix in tiling.matrices("taps")]
         self._taps = kernel.scratch((*taps, channels, panel))
         self._between = kernel.scratch((*tiling.points, machine.current().lanes))
-        self._filters = kernel.scratch((6, panel))
-        self._roundings = kernel.scratch((panel,))
-        """For one block, the squares of the weights so far, summed over its steps."""
 
     def start(self) -> None:
-        fill(self._filters)
+        """Comes before the first block of a panel."""
 
     def part(self, weights: View, fold: Index, chunk: Index) -> View:
         """Those of one block."""
@@ -65,7 +63,6 @@ class Weights:
         channels = weights.shape[-2]
         exists = every(n > 0 for n in weights.shape[:-2])
         weights = tiling.square(weights)
-        fill(self._roundings)
         for i, j in grid(self._taps.shape[:2]):
             tap, is_real = (
                 self._taps[i, j, :channels],
@@ -81,7 +78,37 @@ class Weights:
                 taps, points = (
                     v[:, :, channel].narrow(2, start, lanes) for v in (self._taps, target)
                 )
-                transform(tiling.matrices("taps"), reader(taps), writer(points), self._between)
+                transform(
+                    tiling.matrices("taps"),
+                    reader(taps),
+                    writer(points),
+                    self._between,
+                    element=tiling.element,
+                )
+
+    def _measure(self, tap: View, width: Index) -> None:
+        """Sees each tap of a block."""
+
+    def tolerance(self, width: Index) -> Any:
+        """Integers are exact however uneven a tile is."""
+        return math.inf
+
+
+class MeasuredWeights(Weights):
+    """Those of floats."""
+
+    def __init__(self, kernel: Kernel, tiling: Tiling, channels: int, panel: int) -> None:
+        super().__init__(kernel, tiling, channels, panel)
+        self._filters = kernel.scratch((6, panel))
+        self._roundings = kernel.scratch((panel,))
+        """For one block, the squares of the weights so far, summed over its steps."""
+
+    def start(self) -> None:
+        fill(self._filters)
+
+    def transform(self, weights: View, fold: Index, chunk: Index, target: View) -> None:
+        fill(self._roundings)
+        super().transform(weights, fold, chunk, target)
 
     def _measure(self, tap: View, width: Index) -> None:
         lanes, (channels, _) = machine.current().lanes, tap.shape

@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 
 from jops.codegen import machine
-from jops.codegen.storage import UINT8, element_of
+from jops.codegen.storage import PAIR, UINT8, element_of, word_of
 from jops.kernels import channelwise, direct, winograd
 from jops.kernels.epilogue import Signature
 from jops.kernels.walk import Walk
@@ -123,22 +123,32 @@ def _direct(problem: Problem, given: Operands, epilogue: Epilogue) -> list[jax.A
     return [dw, bias_grad(given.b, g)] if epilogue.bias else [dw]
 
 
+def _tiling(problem: Problem) -> winograd.Tiling | None:
+    """Bytes are transformed only where they would be multiplied as int16 anyway."""
+    if problem.geometry.dtype != np.int8:
+        return winograd.cheapest(problem.walk, problem.has_fixed_weights)
+    packed = words.counted(problem) if word_of(UINT8) == PAIR else None
+    return winograd.cheapest(packed.walk, problem.has_fixed_weights) if packed else None
+
+
 def _winograd(problem: Problem, given: Operands, epilogue: Epilogue) -> list[jax.Array]:
-    tiling = winograd.cheapest(problem.walk, problem.has_fixed_weights)
-    if tiling is None:
+    if (tiling := _tiling(problem)) is None:
         # Each phase of this input gradient has one tap.
         return _direct(problem, given, epilogue)
-    return _run(winograd, tiling, problem, given, epilogue)
+    word = element_of(problem.geometry.dtype) if tiling.is_exact else None
+    return _run(winograd, tiling, problem, words.operands(problem, given), epilogue, word)
 
 
 def _winograd_refusal(problem: Problem) -> str | None:
-    if problem.geometry.precision is lax.Precision.HIGHEST:
-        return 'precision="highest" allows direct sums only'
-    if reason := native.refusal(problem.target, problem.geometry.dtype, ()) or _refusal(
-        problem
-    ):
+    g = problem.geometry
+    if reason := _refusal(problem):
         return reason
-    if winograd.cheapest(Walk(problem.geometry)) is None:
+    if g.dtype == np.int8:
+        needs = "of int8 it takes windows of the forward pass, on an x86 processor without VNNI"
+        return None if _tiling(problem) else needs
+    if g.precision is lax.Precision.HIGHEST:
+        return 'precision="highest" allows direct sums only'
+    if winograd.cheapest(Walk(g)) is None:
         return "it needs an axis with centred padding, and at most 8192 terms in a sum"
     return None
 
@@ -184,8 +194,9 @@ CHANNELWISE = _lowering(
 def pick(problem: Problem) -> Lowering:
     """The kernel that has the least to do."""
     walk, is_fixed = problem.walk, problem.has_fixed_weights
-    weights = math.prod(problem.geometry.shape("w"))
-    options = [(_direct_cycles(problem)[0] + is_fixed * winograd.streaming(weights), DIRECT)]
+    cycles, packed = _direct_cycles(problem)
+    weights = math.prod((packed or problem).geometry.shape("w"))
+    options = [(cycles + is_fixed * winograd.streaming(weights), DIRECT)]
     # A channelwise kernel loads each weight for few products, so they must be in the cache.
     terms = math.prod(problem.geometry.taps) * walk.depth
     is_shallow = walk.depth == 1 or (walk.depth * walk.axes[-1].spacing <= 32 and terms <= 1024)
@@ -199,11 +210,7 @@ def pick(problem: Problem) -> Lowering:
     ):
         options.append((channelwise.Lanes(walk).cycles(), CHANNELWISE))
     is_deep = walk.depth >= _FEWEST_TRANSFORMED_CHANNELS
-    if (
-        is_deep
-        and not WINOGRAD.refusal(problem)
-        and (tiling := winograd.cheapest(walk, is_fixed))
-    ):
+    if is_deep and not WINOGRAD.refusal(problem) and (tiling := _tiling(problem)):
         # The others compile sooner and round less, so they win a close race.
         options.append((1.15 * tiling.cycles(), WINOGRAD))
     return min(options, key=lambda option: option[0])[1]
