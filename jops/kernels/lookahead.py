@@ -12,7 +12,7 @@ from jops.codegen.records import CACHE_LINE
 from jops.codegen.storage import itemsize
 from jops.codegen.values import INDEX, Index, constant, minimum, select, splat
 from jops.codegen.views import View
-from jops.kernels.tile import LONGEST_SUM
+from jops.kernels.tile import LONGEST_SUM, steps_per_turn
 from jops.shapes.sizes import ceil_div
 
 _TOGETHER = 8
@@ -41,8 +41,8 @@ class Lookahead:
         self._ranges[queue, 1].set(end)
 
     def take(self, row: View) -> View:
-        """An address for each element of one `row` of a product."""
-        (runs, depth), ranges = row.shape, self._ranges
+        """An address for each turn of a product over one `row`."""
+        runs, depth, ranges = row.shape[0], row.shape[1] // steps_per_turn(), self._ranges
         queue: Index = len(self._queues) - 1
         for i in reversed(range(queue)):
             queue = select(ranges[i, 0].get() < ranges[i, 1].get(), i, queue)

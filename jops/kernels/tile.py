@@ -106,6 +106,19 @@ def following(matrix: View, tile: Index, tiles: int, row: View) -> list[View]:
     return [matrix.onward(start, (count, run * step), (depth, step))]
 
 
+def steps_per_turn() -> int:
+    """Of a product's loop. Beside a small tile, counting and prefetching would slow it."""
+    return 4 if machine.current().registers < 32 else 1
+
+
+def _prefetch(coming: View, turn: Index, steps: int) -> None:
+    if coming.element == INDEX:
+        prefetch(coming[turn].get(), level=2)
+        return
+    for k in range(0, steps, max(_FLOATS_PER_LINE // coming.strides[0], 1)):
+        prefetch(coming[turn * steps + k].address(), level=2)
+
+
 def product(
     rows: Sequence[View],
     matrix: View,
@@ -116,18 +129,26 @@ def product(
     """Each row is `(runs, depth)`, and `matrix` is `(runs, depth, width or more)`.
 
     Each vector of the matrix is loaded once for all rows. Each view `ahead` is shaped as a row,
-    and is prefetched meanwhile, or else holds the addresses to prefetch.
+    and is prefetched meanwhile, or else holds an address to prefetch for each turn of the loop.
     """
     vectors = ceil_div(width, machine.current().lanes)
     sums, (count, depth) = Tile(len(rows), vectors, words), rows[0].shape
+    # Products with nothing ahead are those for rare tiles, which should compile quickly.
+    steps = steps_per_turn() if ahead else 1
+
+    def step(scalars: Sequence[View], weights: View, k: Index) -> None:
+        right = [each.load() for each in weights[k].vectors()[:vectors]]
+        sums.add_outer((each[k].broadcast() for each in scalars), right)
+
     for run in loop(count):
-        scalars, weights = [row[run] for row in rows], matrix[run]
-        coming = [each[run] for each in ahead]
-        for k in loop(depth, is_hot=True):
+        operands, coming = ([row[run] for row in rows], matrix[run]), [x[run] for x in ahead]
+        for turn in loop(depth // steps, is_hot=True):
             for each in coming:
-                prefetch(each[k].get() if each.element == INDEX else each[k].address(), level=2)
-            right = [each.load() for each in weights[k].vectors()[:vectors]]
-            sums.add_outer((each[k].broadcast() for each in scalars), right)
+                _prefetch(each, turn, steps)
+            for k in range(steps):
+                step(*operands, turn * steps + k)
+        for k in loop(depth - depth % steps, depth) if steps > 1 else ():
+            step(*operands, k)
     return sums
 
 
