@@ -115,7 +115,8 @@ def _prefetch(coming: View, turn: Index, steps: int) -> None:
     if coming.element == INDEX:
         prefetch(coming[turn].get(), level=2)
         return
-    for k in range(0, steps, max(_FLOATS_PER_LINE // coming.strides[0], 1)):
+    stride: Index = coming.strides[0]
+    for k in range(0, steps, max(_FLOATS_PER_LINE // stride, 1)):
         prefetch(coming[turn * steps + k].address(), level=2)
 
 

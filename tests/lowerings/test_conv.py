@@ -41,6 +41,12 @@ def test_random_geometry(rng, name, sample):
     check_conv(rng, *case_for(name, rng), implementation=name)
 
 
+def test_a_window_along_the_first_of_three_axes(rng):
+    x, w = normal(rng, 2, 7, 4, 5, 20), normal(rng, 3, 1, 1, 20, 12)
+    options = {"strides": [1] * 3, "padding": [(2, 1), (0, 0), (0, 0)], "dilation": [2, 1, 1]}
+    check_passes(rng, x, w, options, planar.LOWERING)
+
+
 @pytest.mark.parametrize("sample", range(12))
 @pytest.mark.parametrize("platform", ["cpu", "tpu"])
 def test_gradients_of_the_definition_as_accelerators_get_them(rng, platform, sample):

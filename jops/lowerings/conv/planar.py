@@ -17,19 +17,28 @@ from jops.lowerings.conv.weights import adjoint_kernel
 from jops.lowerings.edges import resized
 from jops.lowerings.fusion import unfused
 from jops.shapes.geometry import ConvPass
-from jops.shapes.sizes import surely_less
+from jops.shapes.sizes import are_static, surely_less
 from jops.shapes.window import Window
 
 _BLOCK_ELEMENTS = 2**21
-_NARROW, _FEWEST_TERMS = 64, 40
+_NARROW, _THIN, _FEWEST_TERMS = 64, 8, 40
+_DEEP, _SMALL_MAP = 128, 64
 
 
 def suits(problem: Problem) -> bool:
     g = problem.geometry
     if problem.conv_pass is ConvPass.KERNEL_GRAD or g.groups > 1 or math.prod(g.taps) == 1:
         return False
-    is_forward = problem.conv_pass is ConvPass.FORWARD
-    if math.prod(g.taps) * g.in_channels < _FEWEST_TERMS if is_forward else g.strided:
+    is_thin = math.prod(g.taps) * g.in_channels < _FEWEST_TERMS and (
+        g.rank == 1 or (g.rank == 2 and g.out_channels <= _THIN)
+    )
+    if is_thin if problem.conv_pass is ConvPass.FORWARD else g.strided:
+        return False
+    # YNNPACK's convolution is slow where few pixels share many weights. But the patches of a
+    # symbolic batch take a sample at a time, and would pack other than fixed weights for each.
+    is_small = surely_less(math.prod(g.out_sizes), _SMALL_MAP + 1)
+    is_packed_once = are_static(g.batch) or problem.has_fixed_weights
+    if g.rank == 2 and g.in_channels >= _DEEP and is_small and is_packed_once:
         return False
     return g.sum_dtype in (np.float32, np.float64) or g.dtype == np.int8
 
@@ -64,6 +73,11 @@ def forward(x: jax.Array, w: jax.Array, problem: Problem) -> jax.Array:
     outer = g.rank - 2
     if outer <= 0:
         return _in_two_dimensions(x, w, problem).reshape(g.shape("y"))
+    if set(g.windows[1:]) == {Window(1)}:
+        sizes = g.sizes[0], math.prod(g.sizes[1:])
+        flat = problem.rewritten(ConvPass.FORWARD, sizes=sizes, windows=g.windows[:2])
+        x = x.reshape(flat.geometry.shape("x"))
+        return _in_two_dimensions(x, w, flat).reshape(g.shape("y"))
     # The taps along the leading axes become channels.
     rank, plane = 2 * outer + 2, g.sizes[outer:]
     taps = cells.grid(g.taps[:outer], rank)
