@@ -16,8 +16,8 @@ def freeze(fn: Callable[..., Any]) -> Callable[..., Any]:
 
     It is accelerated, and whatever depends only on the weights is evaluated once. A scale or
     shift of each channel, such as a batch norm however it is written, is folded into the
-    convolution before it. On a CPU the weights are also packed once for the kernels, but an
-    export holds them unpacked. Layers with large results run on slices of the batch there.
+    convolution before it. On a CPU, layers with large results run on slices of the batch, and
+    the weights are packed once for the kernels. An export holds them unpacked.
 
     Args:
         fn: A module of Flax NNX, Equinox or Keras, a method of one, or a partial such as
@@ -46,7 +46,7 @@ def over_arrays(run: Callable[..., Any], model: Callable[..., Any]) -> Callable[
     @functools.partial(jax.jit, static_argnums=0)
     def frozen(others: snapshots.Others, *arrays: jax.Array) -> Any:
         function = functools.partial(others.call, model)
-        if unfused.value:
+        if unfused.value:  # Another tool is reading the steps.
             return run(function, arrays)
         return slicing.run(lambda *xs: run(function, xs), arrays)
 

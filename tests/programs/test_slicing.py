@@ -1,6 +1,8 @@
 """Frozen models whose batch is large enough to be sliced, against the same stock code."""
 
 import dataclasses
+import gc
+import weakref
 
 import jax
 import jax.numpy as jnp
@@ -119,3 +121,17 @@ def test_exports_shards_and_summaries_keep_the_whole_batch(rng):
     assert " while(" not in text
     jax.tree.map(oracle.assert_close, split(x), expected)
     assert [row.shapes[0][0] for row in jops.summary(frozen, x).rows] == [BATCH] * 5
+
+
+def test_weights_go_with_the_frozen_function(rng):
+    ws, x = [normal(rng, 1, *n) / 8 for n in ((16, 512), (512, 16))], normal(rng, 6, 1024, 16)
+    references, expected = list(map(weakref.ref, ws)), x @ ws[0][0] @ ws[1][0]
+    frozen = jops.freeze(lambda x, ws=ws: jops.conv(jops.conv(x, ws[0]), ws[1]))
+    lowered = jax.jit(frozen).lower(x)
+    assert "stablehlo.while" in lowered.as_text()
+    del frozen, ws
+    gc.collect()
+    oracle.assert_close(lowered.compile()(x), expected)
+    del lowered
+    gc.collect()
+    assert [each() for each in references] == [None, None]

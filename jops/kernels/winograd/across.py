@@ -91,11 +91,8 @@ class _Across:
         self.weights = (Weights if tiling.is_exact else MeasuredWeights)(
             kernel, tiling, channels, self.panel
         )
-        self.words, cells = (
-            signature.words,
-            (kernel, tiling, self.boxes.shape, ceil_div(walk.depth, lanes) * lanes),
-        )
-        self.guard = None
+        self.words, self.guard = signature.words, None
+        cells = kernel, tiling, self.boxes.shape, ceil_div(walk.depth, lanes) * lanes
         if not tiling.is_exact:
             blocking = Blocking(walk, False, False, self.panel, signature)
             self.guard = Guard(
