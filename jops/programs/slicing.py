@@ -16,7 +16,7 @@ from jops.shapes.geometry import ConvGeometry
 
 # In bytes for each worker: an array that stays in the caches, the largest array of a slice, and
 # as much memory as could be moved while a kernel starts.
-_CACHED, _SLICE, _START = 2**21, 2**22, 2**15
+_CACHED, _SLICE, _START = 2**21, 3 * 2**20, 2**15
 # A result is cleared, and each slice of it is then read and written again.
 _COPIES_OF_RESULTS = 3
 # Transformed weights are larger, and fewer pixels share each load of them.
