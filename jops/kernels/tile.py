@@ -93,6 +93,17 @@ def panel_widths(start: Index, panel: int, total: int) -> Iterator[int]:
             yield total - whole
 
 
+def vectors_of(first: Index, width: Index, total: int) -> Iterator[tuple[Index, int]]:
+    """The starts and lanes of the vectors in `width` channels from `first` on, of `total`.
+
+    A store under a mask is slow with AVX2, so a short last vector has its own copy of the body.
+    """
+    lanes = machine.current().lanes
+    for start in loop(0, width, lanes):
+        for count in panel_widths(first + start, lanes, total):
+            yield start, count
+
+
 def following(matrix: View, tile: Index, tiles: int, row: View) -> list[View]:
     """One tile's share of the memory after a packed `matrix`, where the next one lies.
 

@@ -26,6 +26,7 @@ from jops.kernels.tile import (
     product,
     rows_for,
     rows_of,
+    vectors_of,
 )
 from jops.kernels.winograd.cells import Cells, MeasuredCells
 from jops.kernels.winograd.guard import Guard
@@ -220,8 +221,8 @@ class _Across:
     def _finish(self, sums: View, outputs: View, epilogue: Epilogue, panel: Index) -> None:
         lanes, total = machine.current().lanes, self.tiling.walk.width
         first = panel * self.panel
-        for start in loop(0, length(first, self.panel, total), lanes):
-            channels = first + start, length(first + start, lanes, total)
+        for start, count in vectors_of(first, length(first, self.panel, total), total):
+            channels = first + start, count
             store = functools.partial(
                 _store,
                 self.tiling.scale,

@@ -16,7 +16,7 @@ from jops.kernels.epilogue import Signature
 from jops.kernels.gradient_items import Shares, each_box
 from jops.kernels.lookahead import Lookahead
 from jops.kernels.patch import copying_cost, pitch_for
-from jops.kernels.tile import following, panel_for, panel_widths, product, rows_for
+from jops.kernels.tile import following, panel_for, panel_widths, product, rows_for, vectors_of
 from jops.kernels.winograd.cells import MeasuredCells, list_pixels
 from jops.kernels.winograd.matrices import reader, transform, writer
 from jops.kernels.winograd.tiling import Tiling
@@ -154,11 +154,11 @@ class _KernelGrad:
                 taps = tiling.square(tiling.fold(dw, fold))
                 matrices = [matrix.T for matrix in tiling.matrices("taps")]
                 for row in loop(rows):
-                    for start in loop(0, dw.shape[-1], lanes):
+                    for start, count in vectors_of(
+                        first_channel, dw.shape[-1], tiling.walk.width
+                    ):
                         points = reader(self.sums[:, :, row].narrow(2, start, lanes))
-                        some = taps[:, :, first + row].narrow(
-                            2, start, self._lanes_from(start, dw.shape[-1])
-                        )
+                        some = taps[:, :, first + row].narrow(2, start, count)
                         transform(
                             matrices,
                             points,
