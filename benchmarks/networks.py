@@ -348,7 +348,6 @@ NETWORKS = {
         _IMAGES,
     ),
     "HiFi-GAN": Network(hifi_gan, (8, 32, 80), has_norms=False),
-    # These two are not looked at while tuning.
     "RegNetX-1.6GF": Network(regnet, _IMAGES),
     "Darknet-19": Network(darknet_19, _IMAGES),
 }
