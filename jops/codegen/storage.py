@@ -7,6 +7,7 @@ import numpy as np
 
 from jops.codegen import machine
 from jops.codegen.values import (
+    BFLOAT,
     DOUBLE,
     FLOAT,
     HALF,
@@ -23,7 +24,7 @@ from jops.codegen.values import (
     shuffle,
 )
 
-BFLOAT, UINT8 = "bfloat", "u8"
+UINT8 = "u8"
 PAIR = "u8x2"
 """Two unsigned bytes, which are a word of two int16 in registers."""
 DTYPES: dict[str, Any] = {
@@ -117,18 +118,18 @@ def add_products(a: Value, b: Value, total: Value, words: str | None) -> Value:
         return multiply_add(a, b, total)
     if word_of(words) == PAIR:
         # LLVM makes one instruction of these steps.
-        products = a.split(INT16, 2).astype(INT32) * b.split(INT16, 2).astype(INT32)
+        products = a.view(INT16).astype(INT32) * b.view(INT16).astype(INT32)
         even, odd = (shuffle(products, products, range(i, products.lanes, 2)) for i in (0, 1))
         return total + (even + odd)
     bits = 32 * total.lanes
     if words == BFLOAT:
         name, a, b = (
             f"llvm.x86.avx512bf16.dpbf16ps.{bits}",
-            a.split(BFLOAT, 2),
-            b.split(BFLOAT, 2),
+            a.view(BFLOAT),
+            b.view(BFLOAT),
         )
     elif machine.current().is_x86:
         name, a, b = f"llvm.x86.avx512.vpdpbusd.{bits}", a.view(INT32), b.view(INT32)
     else:
-        name, a, b = "llvm.aarch64.neon.usdot.v4i32.v16i8", a.split(INT8, 4), b.split(INT8, 4)
+        name, a, b = "llvm.aarch64.neon.usdot.v4i32.v16i8", a.view(INT8), b.view(INT8)
     return Value(call(total.type, name, total, a, b, pure=True), total.element, total.lanes)

@@ -11,9 +11,10 @@ from jops.codegen import machine
 from jops.codegen.function import writing
 
 BOOL, INT32, INDEX, FLOAT, DOUBLE = "i1", "i32", "i64", "float", "double"
-INT8, INT16, HALF = "i8", "i16", "half"
+INT8, INT16, HALF, BFLOAT = "i8", "i16", "half", "bfloat"
 _MANGLED = {HALF: "f16", FLOAT: "f32", DOUBLE: "f64"}
-_BITS = {BOOL: 1, INT8: 8, INT16: 16, INT32: 32, INDEX: 64, HALF: 16, FLOAT: 32, DOUBLE: 64}
+_BITS = {BOOL: 1, INT8: 8, INT16: 16, INT32: 32, INDEX: 64}
+_BITS |= {HALF: 16, BFLOAT: 16, FLOAT: 32, DOUBLE: 64}
 
 
 class Value:
@@ -160,11 +161,6 @@ class Value:
     def unsigned(self) -> "Value":
         """A narrow integer's bits, as the low ones of an int32."""
         return self.computed(f"zext {self} to {Value('', INT32, self.lanes).type}", INT32)
-
-    def split(self, element: str, count: int) -> "Value":
-        """The same bits, with each lane as `count` narrower ones."""
-        result = Value("", element, count * self.lanes)
-        return result.computed(f"bitcast {self} to {result.type}")
 
     def view(self, element: str) -> "Value":
         """The same bits as another type, in as many lanes as they fill."""

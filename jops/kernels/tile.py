@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from jops.codegen import machine
 from jops.codegen.control import Variable, loop, when
-from jops.codegen.records import prefetch
+from jops.codegen.records import CACHE_LINE, prefetch
 from jops.codegen.storage import BYTES, add_products
 from jops.codegen.values import FLOAT, INDEX, INT32, Index, Value, constant, pinned
 from jops.codegen.views import View
@@ -19,7 +19,7 @@ It also holds the sum of this many products of bytes exactly.
 _MOST_ROWS = 12
 _OVERHEAD = 0.5
 """Starting and ending a tile costs about as much as this many rows."""
-_MOST_PREFETCHING_TILES, _FLOATS_PER_LINE = 36, 16
+_MOST_PREFETCHING_TILES, _FLOATS_PER_LINE = 36, CACHE_LINE // 4
 
 
 class Tile:

@@ -131,6 +131,15 @@ def test_transformed_bytes_are_summed_exactly(rng, sample):
     check_transformed_bytes(rng, g, x, w, cases.pick(rng, 0, 3, 127), sample % 2)
 
 
+@pytest.mark.parametrize(
+    "window", [Window(3), Window(3, 1, 2, 4, 0), Window(4, 2, 1, 0, 1), Window(5, 1, 1, -1, 6)]
+)
+def test_transformed_bytes_take_any_padding(rng, window):
+    g = cases.geometry_of(2, (19, 22), (window,) * 2, 1, 32, 24)
+    x, w = normal(rng, *g.shape("x"), dtype=np.uint8), normal(rng, *g.shape("w"), dtype=np.int8)
+    check_transformed_bytes(rng, g, x, w, 100, True)
+
+
 @pytest.mark.parametrize("depth", [114, 116, 456, 458, 1826, 1828])
 def test_the_largest_sums_of_transformed_bytes(rng, depth):
     g = cases.geometry_of(2, (24, 24), (Window(3, 1, 1, 1, 1),) * 2, 1, depth, 16)
